@@ -1,0 +1,1 @@
+"""Callables in, rows out: the one measuring path."""

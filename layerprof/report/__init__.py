@@ -1,0 +1,1 @@
+"""Rows in; tables, verdicts, comparisons and charts out. Imports no torch."""

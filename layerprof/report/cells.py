@@ -1,0 +1,82 @@
+"""Numbers and names as they are written in every table and sentence."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from layerprof.results.row import Row
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Groups in order of first appearance."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def by_series(rows: Iterable[Row]) -> list[list[Row]]:
+    """Rows that belong in one table: one run on one device, differing in length and variant."""
+    groups = grouped(rows, lambda row: (row.label, device_name(row), row.cold, row.series))
+    return [sorted(group, key=lambda row: row.seq or 0) for group in groups.values()]
+
+
+def device_name(row: Row) -> str:
+    return row.environment.device if row.environment else "unknown device"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or a whole number."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 99.95 or value == 0 else f"{value:#.3g}"
+
+
+def relative_error(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+00", "") if value else "0"
+
+
+def speedup_cell(row: Row) -> str:
+    if row.speedup is None:
+        return ""
+    if row.variant == row.baseline:
+        return "baseline"
+    if row.tie:
+        return "tie"
+    if row.speedup_low is None or row.speedup_high is None:
+        return f"{row.speedup:.2f}x ±?"
+    reach = max(row.speedup - row.speedup_low, row.speedup_high - row.speedup, 0.01)
+    return f"{row.speedup:.2f}x ±{reach:.2f}"
+
+
+def series_title(row: Row) -> str:
+    parts = [
+        row.label,
+        row.layer if row.source == "user" else f"{row.layer} ({row.source})",
+        row.mode,
+        row.precision,
+        f"batch {row.batch}" if row.batch != 1 else None,
+        f"{row.mask} mask" if row.mask != "full" else None,
+        " ".join(f"{key}={value}" for key, value in row.options.items()),
+        "cold cache" if row.cold else None,
+        device_name(row),
+    ]
+    return " · ".join(part for part in parts if part)
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """`a`, `a and b`, `a, b and c`; without repeats."""
+    distinct = [str(name) for name in dict.fromkeys(names)]
+    if len(distinct) > most:
+        distinct[most - 1 :] = [f"{len(distinct) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
+
+
+def at_lengths(rows: Sequence[Row]) -> str:
+    """` at N=128 and 256`, or nothing where the rows have no length."""
+    lengths = sorted({row.seq for row in rows if row.seq is not None})
+    return f" at N={listing(lengths)}" if lengths else ""

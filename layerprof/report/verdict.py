@@ -1,0 +1,125 @@
+"""The answer in words, for the rows of one series."""
+
+from collections.abc import Iterator, Sequence
+
+from layerprof.report.cells import at_lengths, grouped, listing, number
+from layerprof.results.row import Row, Status
+from layerprof.results.speedup import speedup
+
+
+def _step_ms(row: Row) -> float:
+    return row.step_ms or 0.0
+
+
+def _gain(best: Row) -> str:
+    if best.speedup is None or best.variant == best.baseline or best.tie:
+        return ""
+    return f", {best.speedup:.2f}x the speed of {best.baseline}"
+
+
+def _fastest(rows: Sequence[Row]) -> Iterator[str]:
+    timed = sorted((row for row in rows if row.step_ms is not None), key=_step_ms)
+    # A variant whose values were never checked is named only where none is known to be right.
+    right = [row for row in timed if row.status == Status.OK] or [
+        row for row in timed if row.status == Status.UNCHECKED
+    ]
+    if not right:
+        return
+    best = right[0]
+    ties = [row.variant for row in right[1:] if (r := speedup(best, row)) and r.is_tie]
+    time = f"{number(best.step_ms)} ms"
+    if len(timed) == 1:
+        answer = f"{best.variant} takes {time}"
+    elif ties:
+        answer = f"{listing([best.variant, *ties])} tie for fastest ({time}{_gain(best)})"
+    else:
+        answer = f"{best.variant} is fastest ({time}{_gain(best)})"
+    if best.status == Status.UNCHECKED:
+        answer += ", values unchecked"
+    ahead = [
+        f"{row.variant} ({row.status})"
+        for row in timed[: timed.index(best)]
+        if (r := speedup(row, best)) and not r.is_tie
+    ]
+    if ahead:
+        answer += f"; not counted: {listing(ahead)}"
+    yield f"{answer}." if best.seq is None else f"N={best.seq}: {answer}."
+
+
+def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
+    usable = [row for row in rows if row.status != Status.INACCURATE]
+    graphed = {(row.seq, row.variant.removesuffix("+graph")) for row in usable if _graphed(row)}
+    waiting = [row for row in usable if row.host_bound and not _graphed(row)]
+    if not waiting:
+        return
+    shortest = [row for row in waiting if row.seq == waiting[0].seq]
+    example = min(shortest, key=lambda row: row.gpu_ms or 0.0)
+    if (example.seq, example.variant) in graphed:
+        cure = f"{example.variant}+graph removes that wait"
+    else:
+        cure = (
+            f"A CUDA graph (--variant {example.variant}+graph) would bring the step close to the "
+            "GPU time; a larger batch would use the wait"
+        )
+    yield (
+        f"Bound by the host{at_lengths(waiting)}: {example.variant}{at_lengths([example])} keeps "
+        f"the GPU busy for {number(example.gpu_ms)} of its {number(example.step_ms)} ms, and "
+        f"spends the rest waiting for Python to launch {example.launches} kernels. {cure}."
+    )
+
+
+def _graphed(row: Row) -> bool:
+    return row.variant.endswith("+graph")
+
+
+def _compile_payback(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        if row.eager_step_ms is None or row.status == Status.INACCURATE:
+            continue
+        cache = ", from a warm cache" if row.compile_cached else ""
+        breaks = f", {row.graph_breaks} graph breaks" if row.graph_breaks else ""
+        steps = row.compile_payback_steps
+        outcome = f"pays after {steps:,} steps" if steps else "does not pay"
+        yield (
+            f"{row.variant}{at_lengths([row])}: compiling ({number(row.first_call_s)} s{cache}"
+            f"{breaks}) {outcome}: {number(row.step_ms)} ms against {number(row.eager_step_ms)}."
+        )
+
+
+def _remarks(rows: Sequence[Row]) -> Iterator[str]:
+    """Each distinct problem or note once, with the rows that it concerns."""
+    said = [(f"{row.status}: {row.detail}", row) for row in rows if row.detail]
+    said += [(f"note: {note}", row) for row in rows for note in row.notes]
+    for remark, pairs in grouped(said, lambda pair: pair[0]).items():
+        concerned = [row for _, row in pairs]
+        everywhere = {row.seq for row in concerned} == {row.seq for row in rows}
+        where = "" if everywhere else at_lengths(concerned)
+        yield f"{listing(row.variant for row in concerned)}{where}, {remark.rstrip('.')}."
+
+
+def _conditions(rows: Sequence[Row]) -> Iterator[str]:
+    states = [(row, row.conditions) for row in rows if row.conditions]
+    if throttled := [(row, state) for row, state in states if state.throttled]:
+        reasons = listing(reason for _, state in throttled for reason in state.throttled)
+        lowest = min((state for _, state in throttled), key=lambda state: state.sm_mhz)
+        yield (
+            f"The card throttled{at_lengths([row for row, _ in throttled])} ({reasons}), down to "
+            f"{lowest.sm_mhz} of {lowest.max_sm_mhz} MHz."
+        )
+    if shared := [row for row, state in states if state.other_processes]:
+        yield (
+            f"Another process was using the card{at_lengths(shared)}, which can slow any row; "
+            "run again when it is free."
+        )
+
+
+def verdicts(rows: Sequence[Row]) -> list[str]:
+    """`rows` are one series, in order of length."""
+    lengths = grouped(rows, lambda row: row.seq).values()
+    return [
+        *(sentence for length in lengths for sentence in _fastest(length)),
+        *_host_bound(rows),
+        *_compile_payback(rows),
+        *_remarks(rows),
+        *_conditions(rows),
+    ]

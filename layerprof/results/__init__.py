@@ -1,0 +1,1 @@
+"""A row of results, and the file that holds rows. Imports no torch."""

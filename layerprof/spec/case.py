@@ -1,0 +1,65 @@
+"""What is measured (a Case) and how carefully (Settings)."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import msgspec
+
+from layerprof.spec.values import Value
+
+MODES = ("train", "infer")
+PRECISIONS = ("bf16-mixed", "fp16-mixed", "bf16", "fp16", "tf32", "fp32")
+MASKS = ("full", "padded", "holes", "empty")
+SOURCES = ("boltz", "builtin")
+
+
+class Case(msgspec.Struct, kw_only=True):
+    """One layer on one input. The variants of a case are compared with each other."""
+
+    layer: str
+    source: str = "user"
+    mode: str = MODES[0]
+    precision: str = PRECISIONS[0]
+    seq: int | None = None
+    batch: int = 1
+    mask: str = MASKS[0]
+    options: dict[str, Value] = {}  # noqa: RUF012  msgspec copies an empty default
+
+    @property
+    def series(self) -> tuple[Hashable, ...]:
+        """Equal for cases that differ in length alone."""
+        options = tuple(sorted(self.options.items()))
+        return self.layer, self.source, self.mode, self.precision, self.batch, self.mask, options
+
+    @property
+    def case_key(self) -> tuple[Hashable, ...]:
+        return *self.series, self.seq
+
+
+@dataclass(frozen=True)
+class Effort:
+    """When sampling stops."""
+
+    floor: int  # rounds that are always taken
+    precision: float  # relative half-width of the median's interval that is good enough
+    seconds: float  # cap on sampling, for each variant
+    cpu_seconds: float  # what all the lengths of one series may take on a CPU
+    most_rounds: int = 500
+
+
+EFFORTS = {
+    "quick": Effort(floor=3, precision=0.05, seconds=0.05, cpu_seconds=60),
+    "normal": Effort(floor=5, precision=0.02, seconds=0.2, cpu_seconds=240),
+    "careful": Effort(floor=20, precision=0.005, seconds=5, cpu_seconds=7200),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    effort: str = "normal"
+    check: bool = True
+    cold: bool = False
+    seed: int = 0
+    label: str | None = None
+    breakdown: bool = False
+    trace: str | None = None

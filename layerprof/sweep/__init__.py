@@ -1,0 +1,1 @@
+"""From flags to cases, and through worker processes to rows. Imports no torch."""

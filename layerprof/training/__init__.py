@@ -1,0 +1,1 @@
+"""Profilers that run inside the user's own process."""
