@@ -6,6 +6,7 @@ import sys
 from cyclopts import App, CycloptsError, Parameter
 
 from layerprof import __version__
+from layerprof.cli import saved
 from layerprof.report.formats import printable
 from layerprof.results.files import WriteError
 from layerprof.spec.errors import UsageError, describe
@@ -19,6 +20,8 @@ app = App(
     help_format="plaintext",
     result_action="return_value",
 )
+app.command(saved.compare)
+app.command(saved.report)
 
 
 def _fail(message: str, code: int) -> int:

@@ -53,18 +53,20 @@ def speedup_cell(row: Row) -> str:
     return f"{row.speedup:.2f}x ±{reach:.2f}"
 
 
-def series_title(row: Row) -> str:
+def case_title(row: Row) -> str:
     parts = [
-        row.label,
         row.layer if row.source == "user" else f"{row.layer} ({row.source})",
         row.mode,
         row.precision,
         f"batch {row.batch}" if row.batch != 1 else None,
         f"{row.mask} mask" if row.mask != "full" else None,
         " ".join(f"{key}={value}" for key, value in row.options.items()),
-        "cold cache" if row.cold else None,
-        device_name(row),
     ]
+    return " · ".join(part for part in parts if part)
+
+
+def series_title(row: Row) -> str:
+    parts = [row.label, case_title(row), "cold cache" if row.cold else None, device_name(row)]
     return " · ".join(part for part in parts if part)
 
 

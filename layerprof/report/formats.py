@@ -6,6 +6,7 @@ import io
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
 import msgspec
 
@@ -66,7 +67,9 @@ def _html_line(table: Table, line: Sequence[str], tag: str) -> str:
         f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
         for side, cell in zip(sides, line, strict=True)
     )
-    return f"<tr>{''.join(cells)}</tr>"
+    status = line[-1] if tag == "td" and table.header[-1] == "status" else "ok"
+    mark = "" if status == "ok" else f' data-status="{html.escape(status)}"'
+    return f"<tr{mark}>{''.join(cells)}</tr>"
 
 
 def as_html(drawn: Iterable[Table]) -> str:
@@ -94,15 +97,17 @@ def csv_cell(value: object) -> object:
     return value
 
 
+def csv_text(lines: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
+    return text.getvalue().removesuffix("\n")
+
+
 def as_csv(rows: Sequence[Row]) -> str:
     columns = [name for name in Row.__struct_fields__ if name not in _NESTED]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*columns, "device"])
-    for row in rows:
-        device = row.environment and row.environment.device
-        writer.writerow(map(csv_cell, [*(getattr(row, name) for name in columns), device]))
-    return text.getvalue().removesuffix("\n")
+    values = attrgetter(*columns)
+    lines = ([*values(row), row.environment and row.environment.device] for row in rows)
+    return csv_text([[*columns, "device"], *lines])
 
 
 FORMATS: dict[str, Callable[[Sequence[Row]], str]] = {

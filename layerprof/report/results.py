@@ -13,6 +13,7 @@ from layerprof.results.row import Row
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
 
 class Results(Sequence[Row]):
@@ -45,6 +46,12 @@ class Results(Sequence[Row]):
         import pandas
 
         return pandas.DataFrame(msgspec.to_builtins(self.rows), columns=Row.__struct_fields__)
+
+    def plot(self) -> "Figure":
+        """Time, memory and speed-up against length, as a matplotlib figure."""
+        from layerprof.report.charts import chart
+
+        return chart(self.rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a results file, replacing any that is there."""

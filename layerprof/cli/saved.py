@@ -1,0 +1,75 @@
+"""The commands that read saved runs."""
+
+import sys
+from pathlib import Path
+
+from layerprof.spec.errors import UsageError, choose
+from layerprof.spec.values import positive_number
+
+
+def _fraction(percentage: str) -> float:
+    text = percentage.strip()
+    value = positive_number("--least-effect", text.removesuffix("%"))
+    if value < 1 and not text.endswith("%"):
+        raise UsageError(f"--least-effect is a percentage; write {100 * value:g}% or {value:g}%")
+    return value / 100
+
+
+def compare(old: Path, new: Path, /, *, least_effect: str = "5%", format: str = "table") -> int:
+    """Say what changed between two saved runs. Exits 1 on a regression.
+
+    A regression is a case that is slower, takes more memory, has twice the error, has a worse
+    status or is missing. Runs with no case in common also exit 1.
+
+    Parameters
+    ----------
+    old
+        The results file to compare against.
+    new
+        The results file to judge.
+    least_effect
+        The smallest change that counts, as a percentage. Default: 5%.
+    format
+        table (the default), markdown, csv or json.
+    """
+    from layerprof.report.compare import differences, passes
+    from layerprof.report.comparison import printed
+    from layerprof.report.formats import FORMATS
+    from layerprof.results.files import read_rows
+
+    effect, format = _fraction(least_effect), choose("format", format, FORMATS)
+    old_rows, new_rows = read_rows(old), read_rows(new)
+    found = differences(old_rows, new_rows, effect)
+    output, aside = printed(found, effect, format)
+    print(output)
+    if aside:
+        print(aside, file=sys.stderr)
+    return int(not passes(found))
+
+
+def report(runs: list[Path], /, *, out: Path | None = None, format: str | None = None) -> int:
+    """Make tables and charts from saved runs. Several runs are overlaid.
+
+    Parameters
+    ----------
+    runs
+        Results files.
+    out
+        A file to write: .html, .png, .svg, .md or .csv. Without it, the tables are printed.
+    format
+        How to print: table (the default), markdown, csv or json.
+    """
+    from layerprof.report.export import export
+    from layerprof.report.formats import FORMATS, printable
+    from layerprof.report.runs import read_runs
+
+    rows = read_runs(runs)
+    render = FORMATS[choose("format", format or "table", FORMATS)]
+    if out:
+        if out.exists() and any(out.samefile(run) for run in runs):
+            raise UsageError(f"{out} is one of the runs; give --out another name")
+        export(rows, out)
+        print(f"Wrote {printable(str(out))}", file=sys.stderr)
+    if format or not out:
+        print(render(rows))
+    return 0

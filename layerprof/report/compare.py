@@ -1,0 +1,148 @@
+"""What changed between two runs, case by case, and whether it is a regression."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from layerprof.results.row import FAILURES, Row, Status
+from layerprof.stats import Interval, unpaired_ratio
+
+LEAST_EFFECT = 0.05
+# GPU time is one number a row. It repeats within 1%, so a ratio of two does within this.
+GPU_TIME_NOISE = 1.015
+# A step that kept the GPU this busy did not start waiting for the host by chance.
+FIRMLY_GPU_BOUND = 0.9
+# Correct kernels differ in error by less than this factor, and errors below the floor are rounding.
+MUCH_WORSE = 2.0
+ERROR_FLOOR = 1e-6
+
+_BADNESS = {
+    Status.OK: 0,
+    Status.UNCHECKED: 1,
+    Status.FALLBACK: 2,
+    Status.OOM: 3,
+    Status.UNAVAILABLE: 3,
+} | dict.fromkeys(FAILURES, 4)
+
+
+class Trend(StrEnum):
+    UP = "up"
+    DOWN = "down"
+    SAME = "same"
+    UNCLEAR = "cannot tell"
+
+
+class Change(NamedTuple):
+    """One figure in both runs. Less is better for every figure."""
+
+    figure: str  # the name of a field of Row
+    old: float
+    new: float
+    ratio: Interval
+    trend: Trend
+
+
+@dataclass(slots=True)
+class Difference:
+    """One variant of one case. A Change is None where either run lacks the figure."""
+
+    row: Row  # the new one, unless it vanished
+    old: Row | None
+    new: Row | None
+    time: Change | None = None
+    memory: Change | None = None
+    error: Change | None = None
+
+    @property
+    def status_worsened(self) -> bool:
+        return bool(self.old and self.new and _BADNESS[self.new.status] > _BADNESS[self.old.status])
+
+    @property
+    def is_regression(self) -> bool:
+        if self.new is None or self.status_worsened:
+            return True
+        return any(c and c.trend is Trend.UP for c in (self.time, self.memory, self.error))
+
+
+def trend(ratio: Interval, least_effect: float) -> Trend:
+    """A verdict needs the whole interval on one side of the least effect."""
+    above, below = 1 + least_effect, 1 / (1 + least_effect)
+    if ratio.low > above:
+        return Trend.UP
+    if ratio.high < below:
+        return Trend.DOWN
+    return Trend.SAME if below <= ratio.low and ratio.high <= above else Trend.UNCLEAR
+
+
+def _single(
+    figure: str, old: Row, new: Row, least_effect: float, noise: float = 1.0, floor: float = 0.0
+) -> Change | None:
+    """The change in a figure that a row holds once, and that repeats within a factor of `noise`."""
+    before, after = getattr(old, figure), getattr(new, figure)
+    if before is None or after is None:
+        return None
+    top, bottom = max(after, floor), max(before, floor)
+    value = 1.0 if top == bottom else top / bottom if bottom else math.inf
+    ratio = Interval(value, value / noise, value * noise)
+    return Change(figure, before, after, ratio, trend(ratio, least_effect))
+
+
+def _judged_by_gpu(old: Row, new: Row) -> bool:
+    if old.host_bound:
+        return True
+    return new.host_bound and 0 < (old.gpu_ms or 0) < FIRMLY_GPU_BOUND * (old.step_ms or 0)
+
+
+def _time(old: Row, new: Row, least_effect: float) -> Change | None:
+    if not old.step_ms or not new.step_ms:
+        return None
+    gpu = _single("gpu_ms", old, new, least_effect, GPU_TIME_NOISE)
+    by_gpu = _judged_by_gpu(old, new)
+    if by_gpu and gpu:
+        launches = _single("launches", old, new, least_effect)
+        # The worse news decides; the GPU time is what is shown when the two agree.
+        order = [Trend.UP, Trend.UNCLEAR, Trend.DOWN, Trend.SAME]
+        return min(filter(None, (gpu, launches)), key=lambda change: order.index(change.trend))
+
+    if old.samples and new.samples and not by_gpu:
+        ratio = unpaired_ratio(new.samples.step_ms, old.samples.step_ms)
+    else:
+        ratio = Interval(new.step_ms / old.step_ms, 0.0, math.inf)
+    step = Change("step_ms", old.step_ms, new.step_ms, ratio, trend(ratio, least_effect))
+    # One hiccup among five samples hides any change; GPU time settles it if the medians agree.
+    of_medians = trend(Interval(ratio.value, ratio.value, ratio.value), least_effect)
+    return gpu if step.trend is Trend.UNCLEAR and gpu and gpu.trend is of_medians else step
+
+
+def _error(old: Row, new: Row, least_effect: float) -> Change | None:
+    change = _single("error", old, new, least_effect, floor=ERROR_FLOOR)
+    if (
+        change
+        and change.trend is not Trend.SAME
+        and 1 / MUCH_WORSE < change.ratio.value < MUCH_WORSE
+    ):
+        return change._replace(trend=Trend.UNCLEAR)
+    return change
+
+
+def _difference(old: Row, new: Row | None, least_effect: float) -> Difference:
+    if new is None:
+        return Difference(old, old, None)
+    time, error = _time(old, new, least_effect), _error(old, new, least_effect)
+    return Difference(new, old, new, time, _single("peak_mib", old, new, least_effect), error)
+
+
+def differences(
+    old: Iterable[Row], new: Iterable[Row], least_effect: float = LEAST_EFFECT
+) -> list[Difference]:
+    """Every case of either run. Where a run holds a case twice, the later row counts."""
+    before, after = {row.key: row for row in old}, {row.key: row for row in new}
+    known = [_difference(row, after.pop(key, None), least_effect) for key, row in before.items()]
+    return known + [Difference(row, None, row) for row in after.values()]
+
+
+def passes(found: list[Difference]) -> bool:
+    """Whether the runs have a case in common, and none of them is a regression."""
+    return any(d.old and d.new for d in found) and not any(d.is_regression for d in found)
