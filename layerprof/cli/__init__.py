@@ -3,13 +3,14 @@
 import signal
 import sys
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from layerprof import __version__
-from layerprof.cli import saved
+from layerprof.cli import profile, saved
 from layerprof.report.formats import printable
 from layerprof.results.files import WriteError
-from layerprof.spec.errors import UsageError, describe
+from layerprof.spec.catalogue import LAYERS
+from layerprof.spec.errors import CannotStart, UsageError, describe, spelling, unknown
 
 app = App(
     name="layerprof",
@@ -20,6 +21,9 @@ app = App(
     help_format="plaintext",
     result_action="return_value",
 )
+app.default(profile.profile)
+app.command(profile.list_catalogue, name="list")
+app.command(profile.doctor)
 app.command(saved.compare)
 app.command(saved.report)
 
@@ -29,14 +33,28 @@ def _fail(message: str, code: int) -> int:
     return code
 
 
+def _catch_mistyped_command(arguments: list[str]) -> None:
+    """The first word is a command or a layer, so the nearest of either is suggested."""
+    names = [*LAYERS, *(name for name in app if not name.startswith("-"))]
+    for word in arguments[:1]:
+        is_name = not word.startswith("-") and ":" not in word and not word.endswith(".py")
+        if is_name and word not in names and spelling(word) not in LAYERS:
+            raise unknown("layer or command", word, names)
+
+
 def run_command(arguments: list[str]) -> int:
     try:
+        _catch_mistyped_command(arguments)
         return app(arguments or ["--help"], exit_on_error=False, print_error=False) or 0
+    except UnknownOptionError as error:
+        flags = [name for known in error.argument_collection for name in known.names]
+        typed = (error.token.keyword or error.token.value).partition("=")[0]
+        return _fail(str(unknown("flag", typed, [f for f in flags if f.startswith("--")])), 2)
     except CycloptsError as error:
         return _fail(" ".join(str(error).split()), 2)
     except UsageError as error:
         return _fail(describe(error), 2)
-    except WriteError as error:
+    except (WriteError, CannotStart) as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT)

@@ -1,16 +1,19 @@
 """One variant of one case, as measured. Units are in the names; what was not measured is None."""
 
 from collections.abc import Hashable, Iterable
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct, field
 
-from layerprof.spec.case import Case
+from layerprof.spec.case import Case, Settings
+from layerprof.spec.messages import Job
 
 FORMAT = 1
 # A step that keeps the GPU busy for less than this share of its time is waiting for the host.
 HOST_BOUND_BELOW = 0.8
+OUTSIDE = "(outside)"  # the part of a breakdown for residuals, dropout and other glue
 
 
 class Status(StrEnum):
@@ -150,9 +153,11 @@ class Row(Case, kw_only=True):
     format: int = FORMAT
 
     @classmethod
-    def of(cls, case: Case, variant: str, status: Status, **fields: Any) -> "Row":
-        axes = {name: getattr(case, name) for name in Case.__struct_fields__}
-        return cls(**axes, variant=variant, status=status, **fields)
+    def of(cls, case: Case, variant: str, status: Status, how: Settings, **fields: Any) -> "Row":
+        fields |= {name: getattr(case, name) for name in Case.__struct_fields__}
+        fields |= {name: getattr(how, name) for name in ("label", "effort", "cold", "seed")}
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        return cls(variant=variant, status=status, measured_at=now, **fields)
 
     @property
     def key(self) -> tuple[Hashable, ...]:
@@ -164,6 +169,10 @@ class Row(Case, kw_only=True):
         if self.gpu_ms is None or self.step_ms is None:
             return False
         return self.gpu_ms < HOST_BOUND_BELOW * self.step_ms
+
+
+def unmeasured(job: Job, status: Status, detail: str) -> list[Row]:
+    return [Row.of(job.case, name, status, job.settings, detail=detail) for name in job.reported]
 
 
 def exit_code(rows: Iterable[Row], strict: bool = False) -> int:

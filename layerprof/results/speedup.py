@@ -15,7 +15,6 @@ def speedup(row: Row, over: Row) -> Interval | None:
 
 
 def record_speedup(row: Row, baseline: Row) -> None:
-    row.baseline = baseline.variant
     if (ratio := speedup(row, baseline)) is None:
         return
     row.speedup = ratio.value

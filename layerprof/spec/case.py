@@ -23,7 +23,7 @@ class Case(msgspec.Struct, kw_only=True):
     seq: int | None = None
     batch: int = 1
     mask: str = MASKS[0]
-    options: dict[str, Value] = {}  # noqa: RUF012  msgspec copies an empty default
+    options: dict[str, Value] = {}
 
     @property
     def series(self) -> tuple[Hashable, ...]:

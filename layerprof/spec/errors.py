@@ -12,6 +12,14 @@ class Unavailable(Exception):
     """This cannot run on this machine. The message gives the cause and the fix."""
 
 
+class CannotStart(RuntimeError):
+    """No worker could be started, so nothing can be measured."""
+
+
+class RunReached(BaseException):
+    """A worker, importing a script for its workload, came to that script's own `layerprof.run`."""
+
+
 def spelling(text: object) -> str:
     """The form in which names are compared: case, padding and `_` against `-` do not count."""
     return str(text).strip().lower().replace("_", "-")
@@ -20,7 +28,9 @@ def spelling(text: object) -> str:
 def unknown(what: str, value: object, valid: Iterable[str]) -> UsageError:
     names = {spelling(name): name for name in valid}
     problem = f"unknown {what} {str(value)!r}"
-    if nearest := get_close_matches(spelling(value), names, n=1, cutoff=0.5):
+    typed = spelling(value)[:100]
+    swapped = [name for name in names if sorted(name) == sorted(typed)]
+    if nearest := swapped or get_close_matches(typed, names, n=1, cutoff=0.5):
         return UsageError(f"{problem}; did you mean {names[nearest[0]]!r}?")
     if not names:
         return UsageError(f"{problem}; there are none to choose from")

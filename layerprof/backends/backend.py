@@ -1,0 +1,50 @@
+"""What a backend is, and which modules it applies to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from layerprof.measuring.contender import Proof
+from layerprof.spec.errors import Unavailable, describe
+
+
+def _has(module: nn.Module, *names: str) -> bool:
+    return all(hasattr(module, name) for name in names)
+
+
+# Modules are known by Boltz's parameter names, which the built-in block shares.
+PERFORMS: dict[str, Callable[[nn.Module], bool]] = {
+    "attn": lambda m: (
+        _has(m, "mha", "layer_norm", "linear", "starting") or _has(m, "attention_core")
+    ),
+    "mul": lambda m: _has(m, "norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out"),
+    "bias": lambda m: _has(m, "pre_norm_s", "attention") and hasattr(m.attention, "proj_z"),
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One library's way to run one operation."""
+
+    install: Callable[[Any], None]  # switches one module that performs the operation
+    proofs: tuple[Proof, ...] = ()
+    load: Callable[[], object] = lambda: None  # raises Unavailable, with the cause and the fix
+    needs_gpu: bool = True
+
+
+def set_forward(module: nn.Module, forward: Callable[..., Any], **keywords: Any) -> None:
+    """Overrides one instance's forward pass. It still deep-copies, pickles and compiles."""
+    module.forward = partial(forward, module, **keywords)
+
+
+def require(module: str, fix: str) -> Any:
+    try:
+        return import_module(module)
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]
+        cause = "is not installed" if missing else f"does not load ({describe(error)})"
+        raise Unavailable(f"{module.partition('.')[0]} {cause}; {fix}") from error

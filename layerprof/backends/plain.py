@@ -1,0 +1,138 @@
+"""The Pairformer's operations in plain PyTorch, over any module with Boltz's parameter names.
+
+The built-in block is made of these, and backends replace the pieces that they have kernels for.
+Shapes: B batch, N tokens, H heads, D head width, C pair width.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerprof.backends.backend import set_forward
+
+# q, k, v [B, N, H, N, D], bias [B, 1, H, N, N], mask [B, N, 1, 1, N] -> [B, N, H, N, D]
+Core = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def _autocast_off(when: bool = True) -> AbstractContextManager[Any]:
+    # CUDA's alone, as in Boltz: on a CPU the same code stays under autocast.
+    return torch.autocast("cuda", enabled=False) if when else nullcontext()
+
+
+def mask_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Large, and finite in `dtype`, so that a fully masked row stays finite."""
+    return min(1e9, torch.finfo(dtype).max / 2) * (mask.float() - 1)
+
+
+def attention_core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    logits = (q * q.shape[-1] ** -0.5) @ k.mT
+    logits += mask_bias(mask, logits.dtype)
+    logits += bias
+    with _autocast_off(logits.dtype is torch.bfloat16):  # or the weights would double in size
+        logits = logits.softmax(-1)
+    return logits @ v
+
+
+def triangle_attention(
+    module: Any,
+    x: Tensor,
+    mask: Tensor | None = None,
+    chunk_size: int | None = None,
+    use_kernels: bool = False,
+    *,
+    core: Core = attention_core,
+) -> Tensor:
+    """Only the plain core is chunked: kernels never hold the logits."""
+    mask = x.new_ones(x.shape[:-1]) if mask is None else mask
+    if not module.starting:
+        x, mask = x.transpose(-2, -3), mask.mT
+    x = module.layer_norm(x)
+    bias = module.linear(x).movedim(-1, -3).unsqueeze(-4)
+    mask = mask[..., None, None, :] != 0
+    if core is attention_core and chunk_size and chunk_size < x.shape[-3]:
+        chunks = zip(x.split(chunk_size, -3), mask.split(chunk_size, -4), strict=True)
+        x = torch.cat([_attend(module.mha, rows, bias, keys, core) for rows, keys in chunks], -3)
+    else:
+        x = _attend(module.mha, x, bias, mask, core)
+    return x if module.starting else x.transpose(-2, -3)
+
+
+def _attend(mha: Any, x: Tensor, bias: Tensor, mask: Tensor, core: Core) -> Tensor:
+    def heads(projection: Any) -> Tensor:
+        return projection(x).unflatten(-1, (mha.no_heads, -1))
+
+    q, k, v = (heads(p).transpose(-2, -3) for p in (mha.linear_q, mha.linear_k, mha.linear_v))
+    attended = core(q, k, v, bias, mask).transpose(-2, -3)
+    return mha.linear_o((attended * heads(mha.linear_g).sigmoid()).flatten(-2))
+
+
+def use_core(core: Core, module: Any) -> None:
+    """Switches a triangle attention, whole or bare, to another core."""
+    if hasattr(module, "attention_core"):
+        module.attention_core = core
+    else:
+        set_forward(module, triangle_attention, core=core)
+
+
+def is_outgoing(module: Any) -> bool:
+    return "Outgoing" in type(module).__name__  # Boltz records the direction nowhere else
+
+
+def triangle_multiplication(module: Any, x: Tensor, mask: Tensor) -> Tensor:
+    normed = module.norm_in(x)
+    x = module.p_in(normed) * module.g_in(normed).sigmoid()
+    x = x * mask.unsqueeze(-1)
+    a, b = x.float().chunk(2, dim=-1)
+    x = torch.einsum("bikd,bjkd->bijd" if is_outgoing(module) else "bkid,bkjd->bijd", a, b)
+    x = module.norm_out(x.to(module.norm_out.weight.dtype))
+    return module.p_out(x) * module.g_out(normed).sigmoid()
+
+
+def _dropout_scale(block: Any, z: Tensor, columns: bool = False) -> Tensor:
+    """Drops whole rows or columns. Under autocast it is fp32, and keeps the pair stream so."""
+    rate = block.dropout * block.training
+    shape = (z.shape[0], 1, z.shape[2], 1) if columns else (*z.shape[:2], 1, 1)
+    kept = torch.rand(shape, dtype=torch.float32, device=z.device) >= rate
+    return kept.to(block.transition_z.norm.weight.dtype) / (1 - rate)
+
+
+def pair_block(
+    block: Any,
+    z: Tensor,
+    pair_mask: Tensor,
+    chunk_size_tri_attn: int | None = None,
+    use_kernels: bool = False,
+) -> Tensor:
+    z = z + _dropout_scale(block, z) * block.tri_mul_out(z, pair_mask)
+    z = z + _dropout_scale(block, z) * block.tri_mul_in(z, pair_mask)
+    z = z + _dropout_scale(block, z) * block.tri_att_start(z, pair_mask, chunk_size_tri_attn)
+    z = z + _dropout_scale(block, z, True) * block.tri_att_end(z, pair_mask, chunk_size_tri_attn)
+    return z + block.transition_z(z)
+
+
+def attend_to_pair(owner: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
+    """The single track's attention, in the weights' own precision."""
+    dtype = owner.pre_norm_s.weight.dtype
+    with _autocast_off():
+        normed = owner.pre_norm_s(s.to(dtype))
+        return owner.attention(normed, z.to(dtype), mask.float(), normed)
+
+
+def pairformer_block(
+    block: Any,
+    s: Tensor,
+    z: Tensor,
+    mask: Tensor,
+    pair_mask: Tensor,
+    chunk_size_tri_attn: int | None = None,
+    use_kernels: bool = False,
+    *,
+    attend: Callable[[Any, Tensor, Tensor, Tensor], Tensor] = attend_to_pair,
+) -> tuple[Tensor, Tensor]:
+    z = pair_block(block, z, pair_mask, chunk_size_tri_attn)
+    s = s.to(block.pre_norm_s.weight.dtype) + attend(block, s, z, mask)
+    with _autocast_off():
+        return block.s_post_norm(s + block.transition_s(s)), z

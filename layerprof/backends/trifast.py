@@ -1,0 +1,26 @@
+"""Triangle attention through trifast's Triton kernels."""
+
+from functools import partial
+
+from torch import Tensor
+
+from layerprof.backends.backend import Backend, require
+from layerprof.backends.plain import use_core
+from layerprof.measuring.contender import Proof
+
+
+def _core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    from trifast import triangle_attention
+
+    # Heads come before rows, and its mask is true where a key is left out. Its backward pass
+    # saves these as given and needs them contiguous.
+    q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (q, k, v))
+    left_out = (~mask[:, :, 0, 0]).contiguous()
+    return triangle_attention(q, k, v, bias[:, 0].contiguous(), left_out).transpose(1, 2)
+
+
+ATTENTION = Backend(
+    partial(use_core, _core),
+    (Proof("trifast", r"^_fwd(_\d+)?$", "no kernel of that library was launched"),),
+    partial(require, "trifast", "pip install trifast"),
+)

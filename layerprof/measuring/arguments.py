@@ -1,0 +1,76 @@
+"""A workload's inputs on the device, and the random gradients that come back to its outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerprof.measuring.nested import map_tensors, tensors_in
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+class Arguments:
+    """In training, inputs need gradients as they do inside a model.
+
+    Where the caller marked some with `requires_grad`, those do. Otherwise every floating input
+    does, apart from masks, which hold only zeros and ones.
+    """
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        convert: Callable[[Tensor], Tensor],
+        train: bool,
+    ) -> None:
+        given = tuple(args), dict(kwargs)
+        marked = any(tensor.requires_grad for tensor in tensors_in(given))
+        placed: dict[Tensor, Tensor] = {}
+
+        def place(tensor: Tensor) -> Tensor:
+            if tensor not in placed:
+                leaf = convert(tensor.detach())
+                leaf = leaf.clone() if leaf.is_inference() else leaf
+                if train and leaf.is_floating_point():
+                    leaf.requires_grad_(tensor.requires_grad if marked else not _is_mask(leaf))
+                placed[tensor] = leaf
+            return placed[tensor]
+
+        self.args, self.kwargs = map_tensors(place, given)
+        self.tensors = list(placed.values())
+
+    def trainable(self) -> dict[str, Tensor]:
+        return {f"input {n}": leaf for n, leaf in enumerate(self.tensors) if leaf.requires_grad}
+
+
+class Outputs:
+    """The masks over a workload's outputs, and gradients for them that every variant shares."""
+
+    def __init__(
+        self, masks: Tensor | Sequence[Tensor | None] | None, rounding: torch.dtype, seed: int
+    ) -> None:
+        self._masks = [masks] if isinstance(masks, Tensor) else list(masks or ())
+        self._rounding, self._seed = rounding, seed
+        self._gradients: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
+
+    def mask(self, index: int, output: Tensor) -> Tensor | None:
+        if index >= len(self._masks) or (mask := self._masks[index]) is None:
+            return None
+        mask = mask.to(output.device, torch.bool)
+        return mask.reshape(*mask.shape, *[1] * (output.ndim - mask.ndim))
+
+    def gradient(self, index: int, output: Tensor) -> Tensor:
+        key = index, output.shape, output.dtype
+        if key not in self._gradients:
+            # An unusual seed, so that the gradient is never a copy of a user's random input.
+            generator = torch.Generator(output.device).manual_seed(self._seed + 0x5EED0 + index)
+            gradient = torch.randn(output.shape, device=output.device, generator=generator)
+            if (mask := self.mask(index, output)) is not None:
+                gradient.masked_fill_(~mask, 0)
+            # Rounded first, so that outputs of every dtype receive the same values.
+            self._gradients[key] = gradient.to(self._rounding).to(output.dtype)
+        return self._gradients[key]

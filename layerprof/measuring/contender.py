@@ -1,0 +1,31 @@
+"""A variant made ready to run, with the evidence that will show whether it really ran."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from layerprof.measuring.workload import Function
+from layerprof.spec.variants import Variant
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Kernels that a backend launches, and plain PyTorch does not."""
+
+    subject: str
+    pattern: str
+    if_absent: str  # the likely cause
+    required: bool = True
+
+    def found_in(self, kernel_names: Iterable[str]) -> list[str]:
+        return sorted({name for name in kernel_names if re.search(self.pattern, name)})
+
+
+@dataclass
+class Contender:
+    variant: Variant
+    function: Function | None  # None where it is unavailable
+    unavailable: str | None = None
+    proofs: tuple[Proof, ...] = ()
+    # A companion is timed for the sake of a comparison, and gets no row of its own.
+    companion: bool = False

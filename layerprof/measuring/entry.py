@@ -1,0 +1,120 @@
+"""One variant on its way through a session: its step, and the row that is being filled in."""
+
+import time
+from collections.abc import Sequence
+from statistics import median
+
+from layerprof.measuring.compiling import Compiled
+from layerprof.measuring.contender import Contender
+from layerprof.measuring.device import MIB
+from layerprof.measuring.holdings import Holdings
+from layerprof.measuring.sampling import Spans
+from layerprof.measuring.step import Bench, GraphedStep, Step
+from layerprof.measuring.trace import Trace, busy_ms
+from layerprof.measuring.workload import Function
+from layerprof.results.row import Row, Samples, Status
+from layerprof.spec.errors import Unavailable
+from layerprof.stats import percentile
+
+# Among rows that were measured, the later status is the one that users most need to see.
+_GRAVITY = [Status.OK, Status.UNCHECKED, Status.FALLBACK, Status.INACCURATE]
+
+
+class Entry:
+    def __init__(self, contender: Contender, row: Row) -> None:
+        self.contender, self.variant, self.row = contender, contender.variant, row
+        self.step: Step | GraphedStep | None = None  # None until it has run, and once it has failed
+        self.waits_for_room = False
+
+    @property
+    def function(self) -> Function:
+        if self.contender.function is None:
+            raise Unavailable(self.contender.unavailable)
+        return self.contender.function
+
+    @property
+    def live_step(self) -> Step | GraphedStep:
+        assert self.step is not None
+        return self.step
+
+    def flag(self, status: Status, detail: str) -> None:
+        """Marks a row that is still measured. The lesser of two findings becomes a note."""
+        row = self.row
+        if _GRAVITY.index(status) > _GRAVITY.index(row.status):
+            row.notes += filter(None, [row.detail])
+            row.status, row.detail = status, detail
+        elif status == row.status:
+            row.detail = f"{row.detail}; {detail}"
+        else:
+            row.notes.append(detail)
+
+    def plain_step(self, bench: Bench, function: Function | None = None) -> Step:
+        weights = Holdings(self.function).trainable().values()
+        return Step(self.function if function is None else function, weights, bench)
+
+    def build_step(self, bench: Bench, account: bool = False) -> Step | GraphedStep:
+        """Runs the variant for the first time: compiles it, and captures it, as it asks."""
+        compiled = Compiled(self.function) if self.variant.compile else None
+        step = self.plain_step(bench, compiled)
+        step.run()
+        if compiled and account:
+            self._record_compilation(compiled)
+        return GraphedStep(step) if self.variant.graph else step
+
+    def start(self, bench: Bench) -> None:
+        began = time.perf_counter()
+        self.step = self.build_step(bench, account=True)
+        bench.device.synchronize()
+        self.row.first_call_s = time.perf_counter() - began
+
+    def _record_compilation(self, compiled: Compiled) -> None:
+        row = self.row
+        row.graph_breaks = max(compiled.breaks.total(), compiled.graphs_run - 1, 0)
+        row.compile_cached = compiled.from_cache
+        row.warnings += [f"graph break: {' '.join(why.split())[:300]}" for why in compiled.breaks]
+        if not compiled.graphs_run:
+            self.flag(Status.FALLBACK, "torch.compile compiled nothing, so the step ran eagerly")
+
+    def record_times(self, samples: Sequence[Spans], rounds_id: str, stopped_by: str) -> None:
+        row = self.row
+        row.rounds, row.stopped_by = len(samples), stopped_by
+        row.samples = Samples(
+            rounds_id=rounds_id,
+            step_ms=[round(sum(spans), 6) for spans in samples],
+            forward_ms=[round(spans[0], 6) for spans in samples],
+            backward_ms=[round(spans[1], 6) for spans in samples if len(spans) > 1],
+        )
+        for phase in ("step", "forward", "backward"):
+            if times := getattr(row.samples, f"{phase}_ms"):
+                setattr(row, f"{phase}_ms", median(times))
+                setattr(row, f"{phase}_p20_ms", percentile(times, 20))
+                setattr(row, f"{phase}_p80_ms", percentile(times, 80))
+
+    def record_memory(self, peak: int, forward_peak: int, kept: int) -> None:
+        row = self.row
+        row.peak_mib, row.forward_peak_mib = peak / MIB, forward_peak / MIB
+        row.saved_mib = kept / MIB if row.mode == "train" else None
+        if row.reserved_mib is not None:
+            # A step can live partly in the gaps of segments that were reserved before it.
+            row.reserved_mib = max(row.reserved_mib, row.peak_mib)
+
+    def record_trace(self, trace: Trace) -> None:
+        if not self.variant.graph:
+            self.record_memory(trace.peak_bytes, trace.forward_peak_bytes, trace.kept_bytes)
+        if trace.kernels:
+            self.row.gpu_ms, self.row.launches = busy_ms(trace.kernels), len(trace.kernels)
+        self.record_proofs({kernel.name for kernel in trace.kernels})
+
+    def record_proofs(self, launched: set[str]) -> None:
+        if self.contender.proofs and not launched:
+            self.flag(Status.UNCHECKED, "no kernel could be traced, so what ran is not proved")
+            return
+        for proof in self.contender.proofs:
+            self.row.kernels[proof.subject] = proof.found_in(launched)
+            if self.row.kernels[proof.subject]:
+                continue
+            finding = f"{proof.subject} did not run ({proof.if_absent})"
+            if proof.required:
+                self.flag(Status.FALLBACK, finding)
+            else:
+                self.row.warnings.append(finding)

@@ -1,0 +1,75 @@
+"""Which sub-modules count as the sub-layers of a module, and hooks on them."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from layerprof.measuring.holdings import Holdings
+from layerprof.measuring.workload import Function
+
+
+class SubLayer(NamedTuple):
+    path: str
+    name: str  # shared by its repeats in a stack
+    module: nn.Module
+
+
+def _children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _children(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, child
+
+
+def _inside_blocks(module: nn.Module, prefix: str = "") -> Iterator[SubLayer]:
+    children = list(_children(module, prefix))
+    alike = len({type(child) for _, child in children}) == 1
+    if alike and all(any(True for _ in child.children()) for _, child in children):
+        for path, block in children:  # a wrapper, or a stack of blocks
+            yield from _inside_blocks(block, f"{path}.")
+    else:
+        for path, child in children:
+            yield SubLayer(path, re.sub(r"\.\d+\b", ".*", path.removeprefix(prefix)), child)
+
+
+def sub_layers(function: Function, named: Collection[str] = ()) -> list[SubLayer]:
+    """Those that are `named`, or else the children of the function's module or of its blocks."""
+    roots = Holdings(function).roots
+    # Hooks inside a compiled module would be ignored, or make it compile again.
+    if any(hasattr(module, "_orig_mod") for _, root in roots for module in root.modules()):
+        return []
+    if named:
+        paths = (pair for _, root in roots for pair in root.named_modules())
+        found = (SubLayer(path, path.rpartition(".")[2], module) for path, module in paths)
+        return [layer for layer in found if layer.name in named]
+    if len(roots) == 1:
+        return list(_inside_blocks(roots[0][1]))
+    return [SubLayer(name, name, root) for name, root in roots]
+
+
+@contextmanager
+def hooked(
+    layers: Collection[SubLayer],
+    after: Callable[[SubLayer, Any], None],
+    before: Callable[[SubLayer], None] = lambda _: None,
+) -> Iterator[None]:
+    def enter(layer: SubLayer, *_: Any) -> None:
+        before(layer)
+
+    def leave(layer: SubLayer, _module: nn.Module, _args: Any, output: Any) -> None:
+        after(layer, output)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            module = layer.module
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, layer)))
+            # Always, because checkpointing ends a recomputation early by raising.
+            hooks.enter_context(
+                module.register_forward_hook(partial(leave, layer), always_call=True)
+            )
+        yield

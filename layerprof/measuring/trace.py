@@ -1,0 +1,108 @@
+"""One step under the profiler: the kernels that it launched and the memory that it took."""
+
+import gc
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.autograd import DeviceType
+from torch.autograd.profiler import profile, record_function
+
+from layerprof.measuring.device import Device
+from layerprof.measuring.step import GraphedStep, Step
+
+_MARK = "layerprof.mark"
+_MEMORY = "[memory]"
+
+
+class Kernel(NamedTuple):
+    name: str
+    start_ns: int
+    end_ns: int
+    correlation: int
+
+
+@dataclass
+class Trace:
+    profiler: Any
+    events: list[Any]  # raw Kineto events, which take half the time of parsed ones
+    kernels: list[Kernel]
+    forward_end_ns: int
+    peak_bytes: int
+    forward_peak_bytes: int
+    kept_bytes: int
+
+
+def busy_ms(kernels: Iterable[Kernel]) -> float:
+    """Time during which at least one of the kernels ran, so that overlaps count once."""
+    total = reached = 0
+    for kernel in sorted(kernels, key=lambda kernel: kernel.start_ns):
+        total += max(0, kernel.end_ns - max(kernel.start_ns, reached))
+        reached = max(reached, kernel.end_ns)
+    return total / 1e6
+
+
+def _mark() -> None:
+    with record_function(_MARK):
+        pass
+
+
+def _session(device: Device) -> Any:
+    use_device = "cuda" if device.type == "cuda" else None
+    return profile(use_device=use_device, use_kineto=True, profile_memory=True)
+
+
+def trace_step(step: Step | GraphedStep, device: Device) -> Trace:
+    device.synchronize()
+    with _session(device) as profiler:
+        step.run(_mark)
+    events = profiler.kineto_results.events()
+    own_memory = DeviceType.CUDA if device.type == "cuda" else DeviceType.CPU
+    marks, changes, kernels = [], [], []
+    for event in events:
+        name, kind = event.name(), event.device_type()
+        if name == _MEMORY:
+            if kind == own_memory:
+                changes.append((event.start_ns(), event.nbytes()))
+        elif kind == DeviceType.CUDA:
+            if not event.is_user_annotation():
+                start = event.start_ns()
+                end = start + event.duration_ns()
+                kernels.append(Kernel(name, start, end, event.correlation_id()))
+        elif name == _MARK:
+            marks.append(event.start_ns())
+    marks.sort()
+    changes.sort(key=lambda change: change[0])
+    # Allocation events give an exact peak and leave the allocator's own peak counter alone.
+    levels = list(accumulate((size for at, size in changes if at >= marks[0]), initial=0))
+    forward = levels[: 1 + sum(marks[0] <= at <= marks[1] for at, _ in changes)]
+    return Trace(profiler, events, kernels, marks[1], max(levels), max(forward), forward[-1])
+
+
+def detach_profiler(device: Device) -> None:
+    """Unloads CUPTI, which otherwise stays attached and slows every later launch by a quarter."""
+    if device.type != "cuda" or "TEARDOWN_CUPTI" in os.environ:
+        return
+    # A session of its own, because the session that unloads CUPTI loses its kernels.
+    with patch.dict(os.environ, TEARDOWN_CUPTI="1"), _session(device):
+        pass
+    # Kineto unloads from a thread, during some later CUDA call. Let that happen now.
+    for _ in range(10):
+        time.sleep(0.002)
+        device.synchronize()
+
+
+def profiler_in_use() -> bool:
+    """Whether the caller has a profiler recording, or warming up, which ours would empty."""
+    if torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled():
+        return True
+    return any(
+        type(item) is torch.profiler.profile
+        and item.current_action == torch.profiler.ProfilerAction.WARMUP
+        for item in gc.get_objects()
+    )

@@ -1,0 +1,70 @@
+"""What layerprof measures: callables that compute the same thing, and their inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from layerprof.spec.errors import UsageError
+
+Function = Callable[..., Any]
+
+
+class Cost(NamedTuple):
+    """The FLOPs of a forward pass, and the fewest bytes that it can move through memory."""
+
+    flops: float
+    bytes: float
+
+    def of_step(self, mode: str) -> "Cost":
+        # Backward has two products for each forward one. It reads the inputs and the output's
+        # gradient and writes the inputs', which is one and a half times the forward traffic.
+        return Cost(3 * self.flops, 2.5 * self.bytes) if mode == "train" else self
+
+
+@dataclass
+class Workload:
+    """Variants of one computation. The first is the baseline and, run in fp32, the reference.
+
+    Attributes:
+        variants: modules or other callables, by name.
+        inputs, kwargs: the arguments of each; tensors may be nested.
+        reference: another reference, for all variants or by variant name.
+        output_mask: true where an output counts; one tensor, or one (or None) for each output.
+            Its dimensions match the leading ones of the output.
+        flops, bytes: the cost of one forward pass.
+        parts: the cost of each sub-module to list in a breakdown, by the last part of its name.
+            It covers all the sub-modules of that name.
+        check_inputs: smaller inputs on which to check values, where a reference is too slow.
+        edits_inputs: false promises that no variant writes to its inputs, which saves a copy.
+    """
+
+    variants: Mapping[str, Function]
+    inputs: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reference: Function | Mapping[str, Function] | None = None
+    output_mask: Tensor | Sequence[Tensor | None] | None = None
+    flops: float | None = None
+    bytes: float | None = None
+    parts: Mapping[str, Cost] = field(default_factory=dict)
+    check_inputs: Sequence[Any] | None = None
+    edits_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.variants, Mapping) or not self.variants:
+            raise UsageError("a Workload's variants are a dict of one or more callables, by name")
+        for name, function in self.variants.items():
+            if not isinstance(name, str) or not callable(function):
+                raise UsageError(f"the variant {name!r} needs text for a name, and a callable")
+        if not isinstance(self.inputs, tuple | list):
+            self.inputs = (self.inputs,)
+
+    @property
+    def baseline(self) -> Function:
+        return next(iter(self.variants.values()))
+
+    def reference_for(self, variant: str) -> Function:
+        if isinstance(self.reference, Mapping):
+            return self.reference.get(variant, self.baseline)
+        return self.baseline if self.reference is None else self.reference

@@ -1,0 +1,72 @@
+"""What the parent and its worker say to each other."""
+
+from dataclasses import dataclass
+
+from layerprof.spec.case import Case, Settings
+from layerprof.spec.variants import Variant
+
+
+@dataclass(frozen=True)
+class Open:
+    """The first request. Its answer is a Ready."""
+
+    device: str | None
+    wants_boltz: bool = False
+    user_backends: bytes = b""  # pickled, since they may have been defined in a notebook
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Asks for the variants of a user's workload. Its answer is a Description."""
+
+    case: Case
+
+
+@dataclass(frozen=True)
+class Description:
+    variants: tuple[str, ...]
+    swappable: bool  # whether it holds operations that backends can run
+
+
+@dataclass(frozen=True)
+class Job:
+    """Asks for the rows of one case."""
+
+    case: Case
+    variants: tuple[Variant, ...]
+    baseline: str
+    settings: Settings
+    companions: frozenset[Variant] = frozenset()  # among the variants: timed, but given no row
+    seconds: float | None = None
+
+    @property
+    def reported(self) -> list[str]:
+        return [variant.name for variant in self.variants if variant not in self.companions]
+
+
+@dataclass(frozen=True)
+class LoadBackends:
+    """Asks why each library that has a backend does not load, by the name of its variant."""
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Sent before each piece of work. `variant` is None where the work serves them all."""
+
+    variant: str | None
+    phase: str
+    log_position: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The request was bad usage."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The worker's last words."""
+
+    message: str

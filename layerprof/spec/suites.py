@@ -1,0 +1,5 @@
+"""The catalogue's entries for workloads beyond proteins."""
+
+from layerprof.spec.layer import Layer
+
+SUITES: dict[str, Layer] = {}

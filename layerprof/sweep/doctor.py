@@ -1,0 +1,63 @@
+"""`layerprof doctor`: launches every backend for real, and names the cause of each failure."""
+
+from layerprof.report.formats import definitions
+from layerprof.results.ready import Ready
+from layerprof.results.row import FAILURES, Row, Status
+from layerprof.spec.case import Case, Settings
+from layerprof.spec.messages import Job, LoadBackends
+from layerprof.spec.variants import PRESETS, Variant, parse_variant
+from layerprof.sweep.process import WorkerLost
+from layerprof.sweep.request import Sweep
+from layerprof.sweep.running import open_station
+from layerprof.sweep.station import Station
+
+_GPU_LENGTH = 256  # long enough that no library falls back to PyTorch
+_CPU_LENGTH = 32
+
+
+def _machine(ready: Ready) -> dict[str, str]:
+    found = ready.environment
+    device = f"{found.device}, {(found.memory_mib or 0) / 1024:.0f} GiB"
+    if not ready.no_gpu:
+        device += f", compute capability {found.capability}, driver {found.driver or 'unknown'}"
+    return {
+        "device": device,
+        "libraries": ", ".join(f"{name} {version}" for name, version in found.versions.items()),
+        "variables": " ".join(f"{k}={v}" for k, v in found.variables.items()) or "none set",
+        "Boltz": f"unavailable: {ready.no_boltz}" if ready.no_boltz else "loads",
+    }
+
+
+def _launch(station: Station, case: Case, variants: list[Variant]) -> list[Row]:
+    job = Job(case, tuple(variants), variants[0].name, Settings(effort="quick"))
+    return station.measure(job)
+
+
+def _finding(row: Row, does_not_load: str | None) -> str:
+    if row.status == Status.OK:
+        launched = [names[0][:60] for names in row.kernels.values() if names]
+        return "ok" + f": launched {', '.join(launched)}" * bool(launched)
+    causes = dict.fromkeys(filter(None, [row.detail, does_not_load]))
+    return f"{row.status}: {'. Also, '.join(causes)}"
+
+
+def examine(device: str | None) -> tuple[str, bool]:
+    """The report, and whether everything that is installed and has a device to run on works."""
+    sweep = Sweep.from_flags("pairformer", {"device": device})
+    with open_station(sweep, next(iter(sweep.devices), None)) as station:
+        ready = station.ready
+        seq = _CPU_LENGTH if ready.no_gpu else _GPU_LENGTH
+        block = Case(layer="pairformer", source="builtin", seq=seq, mask="holes")
+        try:
+            causes = station.ask(LoadBackends())
+        except WorkerLost:  # each launch below then shows which library it was
+            causes = {}
+        rows = _launch(station, block, [parse_variant(name) for name in PRESETS])
+        small = Case(layer="layerprof.layers.smoke:gate", seq=seq)
+        modified = [Variant("torch", compile=True), Variant("torch", graph=True)]
+        rows += _launch(station, small, modified)
+    findings = {row.variant: _finding(row, causes.get(row.variant)) for row in rows}
+    broken = [cause for cause in causes.values() if cause and "is not installed" not in cause]
+    healthy = not any(row.status in FAILURES for row in rows) and not (broken and not ready.no_gpu)
+    sections = {"This machine": _machine(ready), f"A training step at N={seq}": findings}
+    return "\n\n".join(definitions(*section) for section in sections.items()), healthy
