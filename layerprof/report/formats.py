@@ -5,7 +5,7 @@ import html
 import io
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 import msgspec
@@ -44,6 +44,17 @@ def as_text(drawn: Iterable[Table]) -> str:
         blocks.append("\n".join([_wrapped(table.title), *_aligned(table)]))
         blocks.append("\n".join(map(_wrapped, table.sentences)))
     return "\n\n".join(filter(None, blocks))
+
+
+def definitions(title: str, entries: Mapping[str, str]) -> str:
+    """Terms in one column, and what is said of each in another."""
+    width = max(map(len, entries)) + 4
+    wrapper = textwrap.TextWrapper(WIDTH - width, break_on_hyphens=False)
+    lines = [title]
+    for term, text in entries.items():
+        wrapped = [line for part in text.splitlines() for line in wrapper.wrap(printable(part))]
+        lines.append(f"  {term}".ljust(width) + ("\n" + " " * width).join(wrapped))
+    return "\n".join(lines)
 
 
 def _markdown_text(text: str) -> str:
