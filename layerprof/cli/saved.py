@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from layerprof.results.files import collection_paused, read_rows
 from layerprof.spec.errors import UsageError, choose
 from layerprof.spec.values import positive_number
 
@@ -15,11 +16,11 @@ def _fraction(percentage: str) -> float:
     return value / 100
 
 
+@collection_paused()
 def compare(old: Path, new: Path, /, *, least_effect: str = "5%", format: str = "table") -> int:
     """Say what changed between two saved runs. Exits 1 on a regression.
 
-    A regression is a case that is slower, takes more memory, has twice the error, has a worse
-    status or is missing. Runs with no case in common also exit 1.
+    A regression is a case that is slower, larger, less accurate, missing or newly failing.
 
     Parameters
     ----------
@@ -35,7 +36,6 @@ def compare(old: Path, new: Path, /, *, least_effect: str = "5%", format: str = 
     from layerprof.report.compare import differences, passes
     from layerprof.report.comparison import printed
     from layerprof.report.formats import FORMATS
-    from layerprof.results.files import read_rows
 
     effect, format = _fraction(least_effect), choose("format", format, FORMATS)
     old_rows, new_rows = read_rows(old), read_rows(new)
@@ -47,6 +47,7 @@ def compare(old: Path, new: Path, /, *, least_effect: str = "5%", format: str = 
     return int(not passes(found))
 
 
+@collection_paused()
 def report(runs: list[Path], /, *, out: Path | None = None, format: str | None = None) -> int:
     """Make tables and charts from saved runs. Several runs are overlaid.
 

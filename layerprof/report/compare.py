@@ -106,7 +106,9 @@ def _time(old: Row, new: Row, least_effect: float) -> Change | None:
         order = [Trend.UP, Trend.UNCLEAR, Trend.DOWN, Trend.SAME]
         return min(filter(None, (gpu, launches)), key=lambda change: order.index(change.trend))
 
-    if old.samples and new.samples and not by_gpu:
+    if old.samples and old.samples == new.samples:  # the very same measurement
+        ratio = Interval(1.0, 1.0, 1.0)
+    elif old.samples and new.samples and not by_gpu:
         ratio = unpaired_ratio(new.samples.step_ms, old.samples.step_ms)
     else:
         ratio = Interval(new.step_ms / old.step_ms, 0.0, math.inf)

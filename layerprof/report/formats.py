@@ -6,6 +6,7 @@ import io
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 
 import msgspec
@@ -17,8 +18,11 @@ WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)|^[#=+-]")
 _NESTED = ("samples", "breakdown", "kernels", "warnings", "conditions", "environment")
+# Cells have three digits, so a long report escapes the same few again and again.
+_remembered = lru_cache(maxsize=2**14)
 
 
+@_remembered
 def printable(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
@@ -57,6 +61,7 @@ def definitions(title: str, entries: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
+@_remembered
 def _markdown_text(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
@@ -72,12 +77,14 @@ def as_markdown(drawn: Iterable[Table]) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
+@_remembered
+def _html_cell(cell: str, tag: str, is_text: bool) -> str:
+    return f'<{tag} style="text-align:{"left" if is_text else "right"}">{html.escape(cell)}</{tag}>'
+
+
 def _html_line(table: Table, line: Sequence[str], tag: str) -> str:
-    sides = ("left" if name in table.text_columns else "right" for name in table.header)
-    cells = (
-        f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-        for side, cell in zip(sides, line, strict=True)
-    )
+    named = zip(table.header, line, strict=True)
+    cells = [_html_cell(cell, tag, name in table.text_columns) for name, cell in named]
     status = line[-1] if tag == "td" and table.header[-1] == "status" else "ok"
     mark = "" if status == "ok" else f' data-status="{html.escape(status)}"'
     return f"<tr{mark}>{''.join(cells)}</tr>"

@@ -26,6 +26,7 @@ MOST_PARTS = 12
 _COLOURS = ("#4d4d4d", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b52ab")
 _DASHES = ("-", "--", "-.", (0, (6, 1, 1, 1, 1, 1)))
 _MARKERS = "os^Dv"
+_ROUND = (1, 2, 5, 10)
 _HATCHES = ("", "/////", "....", "xxxx")
 
 
@@ -76,7 +77,7 @@ def _log_axes(axes: Axes, measured: Sequence[int]) -> None:
     axes.set_xlim(measured[0] / math.exp(span / 16), measured[-1] * math.exp(span / 16))
     low, high = axes.get_ylim()
     steps = LogLocator(subs=(1,) if high > 1000 * low else (1, 2, 5), numticks=12)
-    axes.yaxis.set_major_locator(steps if high > 5 * low else MaxNLocator(5))
+    axes.yaxis.set_major_locator(steps if high > 5 * low else MaxNLocator(6, steps=_ROUND))
     axes.yaxis.set_major_formatter(_tick_text)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_minor_locator(NullLocator())
@@ -166,7 +167,7 @@ def bars(axes: Axes, curves: Sequence[Curve], figure: str) -> None:
     axes.set(xlim=(-edge, len(shown) - 1 + edge), ylim=(0, 1.2 * tallest or 1))
     axes.set_xlabel("tokens, N" if any(shown) else "")
     axes.tick_params(axis="x", length=0)
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=_ROUND))
     axes.yaxis.set_major_formatter(_tick_text)
 
 
@@ -182,6 +183,7 @@ def _bar_text(row: Row, figure: str) -> str:
 def _bar_label(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
     if text:
         style |= {"xytext": (0, 2), "textcoords": "offset points"}
+        style["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
         axes.annotate(text, (x, y), ha="center", va="bottom", size=7.5, **style)
 
 

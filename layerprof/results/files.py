@@ -3,9 +3,10 @@
 import codecs
 import errno
 import fcntl
+import gc
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -52,11 +53,30 @@ def _parse(content: bytes, path: Path) -> list[Row]:
     return [_decode(line, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
 
 
-def read_rows(path: str | os.PathLike[str]) -> list[Row]:
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Rows hold no cycles, and searching them for some takes longer than reading them."""
+    was_on = gc.isenabled()
+    gc.disable()
     try:
-        return _parse(Path(path).read_bytes(), Path(path))
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@collection_paused()
+def read_rows(path: str | os.PathLike[str]) -> list[Row]:
+    """Reads a results file, or the array that `--format json` prints."""
+    try:
+        content = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        array = msgspec.json.decode(content, type=list[msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return _parse(content, Path(path))
+    return [_decode(bytes(item), f"{path}, item {n}") for n, item in enumerate(array, 1)]
 
 
 def _without_torn_end(content: bytes) -> bytes:

@@ -54,6 +54,7 @@ def run(variants=("torch", "cueq"), **fields):
     for seq in FIGURES["torch"]:
         case = [row(seq, variant, **fields) for variant in variants]
         for each in case:
+            each.baseline = variants[0]
             record_speedup(each, case[0])
         rows += case
     return rows

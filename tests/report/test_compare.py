@@ -28,9 +28,9 @@ def test_a_tenth_slower_is_found_in_every_case_and_is_faster_the_other_way(first
 
 
 @given(st.lists(st.floats(1e-3, 1e5), min_size=1, max_size=15), st.floats(0.001, 1))
-def test_any_samples_pass_against_themselves(times, least_effect):
+def test_any_samples_are_the_same_as_themselves(times, least_effect):
     same = row(times=times, gpu=None)
-    assert not judged(same, same, least_effect=least_effect).is_regression
+    assert judged(same, same, least_effect=least_effect).time.trend is Trend.SAME
 
 
 @given(st.permutations(run(step=1.2) + run(mode="infer")))

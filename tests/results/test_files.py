@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerprof import Results, UsageError, load
+from layerprof.report.formats import FORMATS
 from layerprof.results.files import ResultsFile, WriteError
 from tests.report.made_up import failed, parts, row, run, saved
 
@@ -30,6 +31,11 @@ def test_rows_come_back_as_they_were_saved(path, text, times):
 def test_a_bom_crlf_blank_lines_and_unknown_fields_do_not_count(path):
     path.write_bytes(codecs.BOM_UTF8 + line() + b"\r\n\r\n" + line(added_later=1))
     assert list(load(path)) == [row(), row()]
+
+
+def test_what_format_json_prints_is_read_too(path):
+    path.write_text(FORMATS["json"](run()))
+    assert list(load(path)) == run()
 
 
 @pytest.mark.parametrize(
