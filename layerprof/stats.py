@@ -41,18 +41,33 @@ def _ranks_outside(count: int) -> int:
     return outside
 
 
+def _bounds_of_median(samples: Sequence[float]) -> tuple[float, float]:
+    count = len(samples)
+    if count == 1:
+        return -math.inf, math.inf
+    if count in _STUDENT:
+        reach = _STUDENT[count] * stdev(samples) / math.sqrt(count)
+        return fmean(samples) - reach, fmean(samples) + reach
+    ordered, outside = sorted(samples), _ranks_outside(count)
+    return ordered[outside], ordered[-1 - outside]
+
+
+def _around(middle: float, low: float, high: float) -> Interval:
+    return Interval(middle, min(low, middle), max(high, middle))
+
+
 def median_interval(samples: Sequence[float]) -> Interval:
     """The median of positive samples."""
-    count, middle = len(samples), median(samples)
-    if count == 1:
-        return Interval(middle, 0.0, math.inf)
-    if count in _STUDENT:
-        logs = [math.log(sample) for sample in samples]
-        reach = _STUDENT[count] * stdev(logs) / math.sqrt(count)
-        low, high = math.exp(fmean(logs) - reach), math.exp(fmean(logs) + reach)
-        return Interval(middle, min(low, middle), max(high, middle))
-    ordered, outside = sorted(samples), _ranks_outside(count)
-    return Interval(middle, ordered[outside], ordered[-1 - outside])
+    if len(samples) > max(_STUDENT):
+        return _around(median(samples), *_bounds_of_median(samples))
+    low, high = _bounds_of_median([math.log(sample) for sample in samples])
+    return _around(median(samples), math.exp(low), math.exp(high))
+
+
+def paired_difference(longer: Sequence[float], shorter: Sequence[float]) -> Interval:
+    """The median difference between two series sampled in the same rounds."""
+    differences = [a - b for a, b in zip(longer, shorter, strict=True)]
+    return _around(median(differences), *_bounds_of_median(differences))
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Interval:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from layerprof.backends.backend import PERFORMS, Backend, set_forward
 from layerprof.backends.plain import is_outgoing, use_core
 from layerprof.measuring.contender import Contender, Proof
+from layerprof.measuring.step import Foreign
 from layerprof.measuring.workload import Workload
 from layerprof.spec.errors import Unavailable
 from layerprof.spec.variants import BACKENDS, OPERATIONS, UserBackend, Variant
@@ -57,11 +58,21 @@ def operations_in(function: object) -> list[str]:
     return [operation for operation, performs in PERFORMS.items() if any(map(performs, modules))]
 
 
+def _own_contender(workload: Workload, variant: Variant, no_gpu: str | None) -> Contender:
+    function, traits = workload.variants[variant.base], workload.traits_of(variant.base)
+    if no_gpu and traits.needs_gpu:
+        raise Unavailable(no_gpu)
+    if isinstance(function, Foreign) and (variant.compile or variant.graph):
+        raise Unavailable(f"{variant.base} runs outside PyTorch, and takes no +compile or +graph")
+    traits.load()
+    return Contender(variant, function, proofs=() if no_gpu else traits.proofs)
+
+
 def _contender(workload: Workload, variant: Variant, no_gpu: str | None) -> Contender:
     if no_gpu and variant.graph:
         raise Unavailable(no_gpu)
     if variant.base in workload.variants:
-        return Contender(variant, workload.variants[variant.base])
+        return _own_contender(workload, variant, no_gpu)
     baseline = workload.baseline
     present = operations_in(baseline)
     if not variant.backends:
@@ -88,11 +99,13 @@ def line_up(
 ) -> list[Contender]:
     """`no_gpu` says why the device is not a GPU. `companions` are timed but get no row.
 
-    A compiled variant brings its eager form as a companion, to tell when compiling pays.
+    A compiled variant brings its eager form as a companion, to tell when compiling pays, and
+    one whose overhead is measured brings its bare form.
     """
-    eager = [v.uncompiled for v in variants if v.compile and v.uncompiled not in variants]
-    unreported, contenders = {*companions, *eager}, []
-    for variant in [*variants, *eager]:
+    wanted = [other for v in variants for other in (v.uncompiled, workload.bare_form(v)) if other]
+    brought = [other for other in dict.fromkeys(wanted) if other not in variants]
+    unreported, contenders = {*companions, *brought}, []
+    for variant in [*variants, *brought]:
         try:
             contender = _contender(workload, variant, no_gpu)
         except Unavailable as error:

@@ -10,7 +10,13 @@ import torch
 from layerprof.spec.errors import describe
 
 MIB = 2**20
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_ALLOC_FAILED")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "Out of memory",
+    "can't allocate memory",
+    "bad_alloc",
+    "_ALLOC_FAILED",
+)
 
 
 class DeviceFault(Exception):

@@ -9,7 +9,7 @@ from layerprof.measuring.contender import Contender
 from layerprof.measuring.device import MIB
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.sampling import Spans
-from layerprof.measuring.step import Bench, GraphedStep, Step
+from layerprof.measuring.step import Bench, Foreign, GraphedStep, Step
 from layerprof.measuring.trace import Trace, busy_ms
 from layerprof.measuring.workload import Function
 from layerprof.results.row import Row, Samples, Status
@@ -31,6 +31,10 @@ class Entry:
         if self.contender.function is None:
             raise Unavailable(self.contender.unavailable)
         return self.contender.function
+
+    @property
+    def is_foreign(self) -> bool:
+        return isinstance(self.contender.function, Foreign)
 
     @property
     def live_step(self) -> Step | GraphedStep:
@@ -78,10 +82,11 @@ class Entry:
     def record_times(self, samples: Sequence[Spans], rounds_id: str, stopped_by: str) -> None:
         row = self.row
         row.rounds, row.stopped_by = len(samples), stopped_by
+        undivided = self.is_foreign and row.mode == "train"
         row.samples = Samples(
             rounds_id=rounds_id,
             step_ms=[round(sum(spans), 6) for spans in samples],
-            forward_ms=[round(spans[0], 6) for spans in samples],
+            forward_ms=[round(spans[0], 6) for spans in samples if not undivided],
             backward_ms=[round(spans[1], 6) for spans in samples if len(spans) > 1],
         )
         for phase in ("step", "forward", "backward"):
@@ -99,7 +104,9 @@ class Entry:
             row.reserved_mib = max(row.reserved_mib, row.peak_mib)
 
     def record_trace(self, trace: Trace) -> None:
-        if not self.variant.graph:
+        if self.is_foreign:
+            self.row.notes.append("run outside PyTorch, so memory and parts are not measured")
+        elif not self.variant.graph:
             self.record_memory(trace.peak_bytes, trace.forward_peak_bytes, trace.kept_bytes)
         if trace.kernels:
             self.row.gpu_ms, self.row.launches = busy_ms(trace.kernels), len(trace.kernels)

@@ -10,7 +10,7 @@ from layerprof.measuring.step import Bench, GraphedStep
 from layerprof.measuring.sublayers import sub_layers
 from layerprof.measuring.trace import trace_step
 from layerprof.measuring.trace_files import file_stem, memory_history, write_trace_files
-from layerprof.measuring.workload import Cost, Workload
+from layerprof.measuring.workload import Workload
 from layerprof.spec.case import Settings
 
 _WHOLE = "whole step"
@@ -34,8 +34,8 @@ def inspect_parts(entry: Entry, workload: Workload, bench: Bench, settings: Sett
     costs = dict(workload.parts)
     if len(row.breakdown) == 1:
         row.breakdown[0].name, row.breakdown[0].calls = _WHOLE, 1
-        if workload.flops and workload.bytes:
-            costs[_WHOLE] = Cost(workload.flops, workload.bytes)
+        if all(whole := workload.cost_of(entry.variant.base)):
+            costs[_WHOLE] = whole
     if costs and row.environment:
         of_step = {name: cost.of_step(row.mode) for name, cost in costs.items()}
         record_rates(row.breakdown, of_step, ceilings(device, bench.precision, row.environment))

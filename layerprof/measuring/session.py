@@ -24,9 +24,9 @@ from layerprof.measuring.inspection import inspect_parts
 from layerprof.measuring.sampling import Spans, sample_rounds
 from layerprof.measuring.step import Bench, GraphedStep
 from layerprof.measuring.trace import detach_profiler, trace_step
-from layerprof.measuring.workload import Cost, Function, Workload
+from layerprof.measuring.workload import Function, Workload
 from layerprof.results.row import Row, Status
-from layerprof.results.speedup import record_payback, record_speedup
+from layerprof.results.speedup import record_overhead, record_payback, record_speedup
 from layerprof.spec.case import EFFORTS, Case, Settings
 from layerprof.spec.errors import Unavailable, describe
 
@@ -140,7 +140,7 @@ class Session:
         if isinstance(step, GraphedStep):  # its pool is held for as long as the graph lives
             entry.row.reserved_mib = step.pool_bytes[-1] / MIB
             entry.record_memory(step.pool_bytes[-1], step.pool_bytes[0], step.kept_bytes[0])
-        elif self.device.type == "cuda":
+        elif self.device.type == "cuda" and not entry.is_foreign:
             self.device.release_cache()
             before = self.device.reserved()
             step.run()
@@ -260,7 +260,7 @@ class Session:
         for entry in self._alive():
             with self._attempt(entry, "profiling"):
                 entry.record_trace(trace_step(entry.live_step, self.device))
-                if self.settings.breakdown or self.settings.trace:
+                if (self.settings.breakdown or self.settings.trace) and not entry.is_foreign:
                     inspect_parts(entry, self.workload, self._bench, self.settings)
         self.announce(None, "profiling")
         detach_profiler(self.device)
@@ -268,14 +268,17 @@ class Session:
     def _compare(self) -> None:
         rows = {entry.variant: entry.row for entry in self._entries}
         baseline = next((row for row in rows.values() if row.variant == self.baseline), None)
-        cost = Cost(self.workload.flops or 0, self.workload.bytes or 0).of_step(self.case.mode)
         for variant, row in rows.items():
+            cost = self.workload.cost_of(variant.base).of_step(self.case.mode)
+            row.computes = self.workload.traits_of(variant.base).computes
             row.flops, row.bytes = cost.flops or None, cost.bytes or None
             row.baseline = self.baseline
             if baseline:
                 record_speedup(row, baseline)
             if variant.compile and variant.uncompiled in rows:
                 record_payback(row, rows[variant.uncompiled])
+            if (bare := self.workload.bare_form(variant)) in rows:
+                record_overhead(row, rows[bare])
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One step of a variant: forward and, in training, backward. Eager, or replayed from graphs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -38,6 +39,17 @@ class Bench:
     place: Callable[[Tensor], Tensor]  # onto the device, in the precision
 
 
+class Foreign(ABC):
+    """A variant that another framework runs, compiles and finds memory for."""
+
+    @abstractmethod
+    def __call__(self, bench: Bench) -> Callable[[Mark], Outcome]:
+        """Takes the inputs over, and returns a step that marks its start and its end.
+
+        It converts nothing between the marks, and has finished its work by the second.
+        """
+
+
 def _leaves_behind(outputs: Iterable[Tensor]) -> list[Tensor]:
     pending = [output.grad_fn for output in outputs]
     nodes: set[Any] = set()
@@ -56,8 +68,11 @@ class Step:
         self._leaves = [*weights, *bench.arguments.trainable().values()]
         self._has_run = False
         self.copies_inputs = bench.may_edit_inputs
+        self._foreign = function(bench) if isinstance(function, Foreign) else None
 
     def run(self, mark: Mark = lambda: None) -> Outcome:
+        if self._foreign:
+            return self._foreign(mark)
         bench, first = self.bench, not self._has_run
         call = bench.arguments.args, bench.arguments.kwargs
         found: dict[Tensor, Tensor | None] = {}

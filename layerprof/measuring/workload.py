@@ -1,12 +1,16 @@
 """What layerprof measures: callables that compute the same thing, and their inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from layerprof.spec.errors import UsageError
+from layerprof.spec.variants import Variant
+
+if TYPE_CHECKING:
+    from layerprof.measuring.contender import Proof
 
 Function = Callable[..., Any]
 
@@ -21,6 +25,18 @@ class Cost(NamedTuple):
         # Backward has two products for each forward one. It reads the inputs and the output's
         # gradient and writes the inputs', which is one and a half times the forward traffic.
         return Cost(3 * self.flops, 2.5 * self.bytes) if mode == "train" else self
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What sets one of a workload's variants apart from the others."""
+
+    computes: str | None = None  # its function in words, where the variants' functions differ
+    cost: Cost | None = None  # in place of the workload's
+    proofs: "tuple[Proof, ...]" = ()
+    load: Callable[[], object] = lambda: None  # raises Unavailable, with the cause and the fix
+    needs_gpu: bool = False
+    overhead_over: str | None = None  # the variant that does the same work without its wrapper
 
 
 @dataclass
@@ -38,6 +54,7 @@ class Workload:
             It covers all the sub-modules of that name.
         check_inputs: smaller inputs on which to check values, where a reference is too slow.
         edits_inputs: false promises that no variant writes to its inputs, which saves a copy.
+        traits: by variant name, for those that have any.
     """
 
     variants: Mapping[str, Function]
@@ -50,6 +67,7 @@ class Workload:
     parts: Mapping[str, Cost] = field(default_factory=dict)
     check_inputs: Sequence[Any] | None = None
     edits_inputs: bool = True
+    traits: Mapping[str, Traits] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.variants, Mapping) or not self.variants:
@@ -63,6 +81,18 @@ class Workload:
     @property
     def baseline(self) -> Function:
         return next(iter(self.variants.values()))
+
+    def traits_of(self, variant: str) -> Traits:
+        return self.traits.get(variant, Traits())
+
+    def cost_of(self, variant: str) -> Cost:
+        """Zero where it is not known."""
+        return self.traits_of(variant).cost or Cost(self.flops or 0, self.bytes or 0)
+
+    def bare_form(self, variant: Variant) -> Variant | None:
+        """The variant over which this one's overhead is measured: compiled or graphed alike."""
+        base = self.traits_of(variant.base).overhead_over
+        return replace(variant, base=base) if base else None
 
     def reference_for(self, variant: str) -> Function:
         if isinstance(self.reference, Mapping):

@@ -8,7 +8,8 @@ from layerprof.spec.variants import BACKENDS, OPERATIONS, PLAIN, PRESETS
 def _layers() -> dict[str, str]:
     described = {}
     for name, layer in LAYERS.items():
-        defaults = " ".join(f"{k}={v}".lower() for k, v in layer.with_defaults({}).items())
+        usual = {key: option.each or [option.default] for key, option in layer.options.items()}
+        defaults = " ".join(f"{k}={','.join(map(str, v))}".lower() for k, v in usual.items())
         needs = " (needs Boltz)" * (layer.sources == ("boltz",))
         own = f"\nvariants: {' '.join(layer.own_variants)}" * bool(layer.own_variants)
         described[name] = f"{layer.summary}{needs}{own}" + f"\n--set {defaults}" * bool(defaults)

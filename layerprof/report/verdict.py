@@ -49,7 +49,9 @@ def _fastest(rows: Sequence[Row]) -> Iterator[str]:
 def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
     usable = [row for row in rows if row.status != Status.INACCURATE]
     graphed = {(row.seq, row.variant.removesuffix("+graph")) for row in usable if _graphed(row)}
-    waiting = [row for row in usable if row.host_bound and not _graphed(row)]
+    # A row without memory ran outside PyTorch, where +graph is no cure.
+    eager = [row for row in usable if row.peak_mib is not None and not _graphed(row)]
+    waiting = [row for row in eager if row.host_bound]
     if not waiting:
         return
     shortest = [row for row in waiting if row.seq == waiting[0].seq]
@@ -86,6 +88,29 @@ def _compile_payback(rows: Sequence[Row]) -> Iterator[str]:
         )
 
 
+def _different_functions(rows: Sequence[Row]) -> Iterator[str]:
+    functions = grouped((row for row in rows if row.step_ms), lambda row: row.computes)
+    if len(functions) > 1:
+        yield (
+            f"These variants compute different functions ({listing(filter(None, functions))}), so "
+            "the ranking compares their costs: one cannot stand in for another."
+        )
+
+
+def _overheads(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        if row.overhead_us is None or row.status == Status.INACCURATE:
+            continue
+        low, high = row.overhead_low_us, row.overhead_high_us
+        finding = f"{number(row.overhead_us)} µs a step"
+        if low is None or high is None:
+            finding += ", from a single round"
+        else:
+            finding += f" (95% interval {number(low)} to {number(high)})"
+            finding += ", which cannot be told from none" * (low <= 0 <= high)
+        yield f"Overhead of {row.variant} over {row.overhead_over}{at_lengths([row])}: {finding}."
+
+
 def _remarks(rows: Sequence[Row]) -> Iterator[str]:
     """Each distinct problem or note once, with the rows that it concerns."""
     said = [(f"{row.status}: {row.detail}", row) for row in rows if row.detail]
@@ -117,7 +142,9 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
     """`rows` are one series, in order of length."""
     lengths = grouped(rows, lambda row: row.seq).values()
     return [
+        *_different_functions(rows),
         *(sentence for length in lengths for sentence in _fastest(length)),
+        *_overheads(rows),
         *_host_bound(rows),
         *_compile_payback(rows),
         *_remarks(rows),

@@ -128,12 +128,18 @@ class Row(Case, kw_only=True):
     speedup_high: float | None = None
     tie: bool | None = None
 
+    overhead_over: str | None = None  # the variant that does the same work without a wrapper
+    overhead_us: float | None = None  # how much longer the step is than that one's
+    overhead_low_us: float | None = None
+    overhead_high_us: float | None = None
+
     graph_breaks: int | None = None
     compile_cached: bool | None = None
     eager_step_ms: float | None = None  # the same variant, not compiled
     compile_payback_steps: int | None = None
 
-    flops: float | None = None  # of the whole step, counted the same for every variant
+    computes: str | None = None  # its function, where the variants of a layer differ in that
+    flops: float | None = None  # of the whole step, the same for all variants of one function
     bytes: float | None = None
 
     label: str | None = None

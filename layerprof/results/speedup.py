@@ -3,7 +3,7 @@
 import math
 
 from layerprof.results.row import Row
-from layerprof.stats import Interval, paired_ratio, unpaired_ratio
+from layerprof.stats import Interval, paired_difference, paired_ratio, unpaired_ratio
 
 
 def speedup(row: Row, over: Row) -> Interval | None:
@@ -20,6 +20,15 @@ def record_speedup(row: Row, baseline: Row) -> None:
     row.speedup = ratio.value
     if row is not baseline and math.isfinite(ratio.high):
         row.speedup_low, row.speedup_high, row.tie = ratio.low, ratio.high, ratio.is_tie
+
+
+def record_overhead(row: Row, bare: Row) -> None:
+    if not row.samples or not bare.samples or row.samples.rounds_id != bare.samples.rounds_id:
+        return
+    extra_ms = paired_difference(row.samples.step_ms, bare.samples.step_ms)
+    row.overhead_over, row.overhead_us = bare.variant, 1000 * extra_ms.value
+    if math.isfinite(extra_ms.high):
+        row.overhead_low_us, row.overhead_high_us = 1000 * extra_ms.low, 1000 * extra_ms.high
 
 
 def record_payback(compiled: Row, eager: Row) -> None:

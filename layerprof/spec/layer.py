@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from layerprof.spec.case import MASKS, SOURCES
+from layerprof.spec.case import MASKS, PRECISIONS, SOURCES
 from layerprof.spec.values import Value
 
 
@@ -12,6 +12,7 @@ class Option:
     default: Value
     parse: Callable[[str, object], Value]
     summary: str
+    each: tuple[Value, ...] = ()  # if any, all are measured unless --set chooses
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Layer:
     own_variants: tuple[str, ...] = ()  # where the workload brings its own, and takes no backends
     masks: tuple[str, ...] = MASKS
     batch: int = 1
+    precision: str = PRECISIONS[0]
     gpu_lengths: tuple[int, ...] = (128, 256, 384, 512, 768)
     cpu_lengths: tuple[int, ...] = (64, 128)
 

@@ -17,7 +17,7 @@ def _cases(sweep: Sweep, name: str, on_gpu: bool, has_boltz: bool) -> Iterator[C
     for source, mode, precision, batch, mask, options, seq in product(
         sweep.sources or (loadable or layer.sources)[:1],
         sweep.modes,
-        sweep.precisions,
+        sweep.precisions or [layer.precision],
         sweep.batches or [layer.batch],
         sweep.masks,
         sweep.option_sets(name),

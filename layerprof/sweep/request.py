@@ -150,7 +150,7 @@ class Sweep:
             lengths=tuple(sorted(values("seq", whole_number))),
             variants=values("variant", text),
             modes=values("mode", one_of(MODES), MODES[0]),
-            precisions=values("precision", one_of(PRECISIONS), PRECISIONS[0]),
+            precisions=values("precision", one_of(PRECISIONS)),
             batches=values("batch", whole_number),
             masks=values("mask", one_of(MASKS), MASKS[0]),
             sources=values("source", one_of(SOURCES)),
@@ -179,7 +179,10 @@ class Sweep:
 
     def option_sets(self, layer: str) -> list[dict[str, Value]]:
         """Each combination of the layer's options, without those left at their default."""
-        axes, usual = self.options[layer], find_layer(layer).with_defaults({})
+        options = find_layer(layer).options.items()
+        axes = {name: option.each for name, option in options if option.each}
+        usual = {name: option.default for name, option in options if not option.each}
+        axes |= self.options[layer]
         return [
             {k: v for k, v in zip(axes, chosen, strict=True) if k not in usual or v != usual[k]}
             for chosen in product(*axes.values())
