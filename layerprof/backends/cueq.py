@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layerprof.backends.backend import Backend, require, set_forward
-from layerprof.backends.plain import is_outgoing, pairformer_block, use_core
+from layerprof.backends.plain import biased_attention, is_outgoing, pairformer_block, use_core
 from layerprof.measuring.contender import Proof
 from layerprof.spec.errors import Unavailable
 
@@ -21,22 +21,25 @@ _ATTENTION = Proof(
     r"cudnn_fmha|triangle_attention|tri_?att",
     "it runs plain PyTorch at N <= 100, at N <= 200 for heads under 32 wide, and for head widths "
     "that it has no kernel for",
+    refusals={"FP32 backward pass": "has no backward pass in fp32; use --precision bf16-mixed"},
 )
 _MULTIPLICATION = Proof(
     "cuEquivariance multiplication",
     r"fused_sigmoid_gated_dual_gemm|trimul",
     "it runs plain PyTorch at N <= 100",
+    refusals={r"AssertionError.*% META": "needs a pair width (c_z) that is a multiple of 32"},
 )
 _BF16_ROUTE = Proof(
     "cuEquivariance's bf16 multiplication route",
     r"kf_trimul",
-    "it needs bf16, the CUDA 13 wheel, Hopper or later, and in training a length that it was "
-    "built for, such as 256, 384, 512 or 768",
+    "it needs the CUDA 13 wheel, Hopper or later, and in training a length that it was built "
+    "for, such as 256, 384, 512 or 768",
+    precisions=("bf16-mixed", "bf16"),
 )
 _PAIR_BIAS = Proof(
     "cuEquivariance pair-bias attention",
     r"pair_repr_to_attention_bias|_pair_bias_only_fwd|_attn_fwd",
-    "the library chose PyTorch's formula as the faster one here",
+    "PyTorch's formula is the faster one here",
     required=False,
 )
 
@@ -120,14 +123,24 @@ def _uncompiled_multiply(*args: Any, **kwargs: Any) -> Tensor:
     return _multiply(*args, **kwargs)
 
 
+def _pair_bias(norm: Any, projection: Any, z: Tensor) -> Tensor:
+    from cuequivariance_ops_torch import pair_repr_to_attention_bias
+
+    if torch.compiler.is_compiling():  # the compiler's own fusion is the faster one
+        return projection(norm(z)).movedim(-1, 1)
+    weights = projection.weight, None, norm.weight, norm.bias
+    return pair_repr_to_attention_bias(z, None, *weights, projection.out_features, 1, norm.eps)[0]
+
+
 def _pair_bias_attention(attention: Any, s: Tensor, z: Tensor, mask: Tensor, norm: Any) -> Tensor:
     from cuequivariance_torch import attention_pair_bias
 
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    # Compiled, its fast route admits only bf16 inputs; eagerly, it is fastest given fp32 ones.
-    if torch.compiler.is_compiling() and autocast is torch.bfloat16:
-        s, z = s.bfloat16(), z.bfloat16()
     pair_norm, pair_projection = attention.proj_z[0], attention.proj_z[1]
+    # Its whole kernel is 16-bit, with over twice the error of Boltz's fp32 single track.
+    if norm.weight.dtype is torch.float32:
+        with torch.autocast("cuda", enabled=False):
+            s, bias = norm(s.float()), _pair_bias(pair_norm, pair_projection, z.float())
+            return biased_attention(attention, s, bias, mask, s)
     return attention_pair_bias(
         s,
         z,

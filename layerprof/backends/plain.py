@@ -36,6 +36,17 @@ def attention_core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) 
     return logits @ v
 
 
+def in_chunks(
+    core: Core, rows: int, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor
+) -> Tensor:
+    if rows >= q.shape[1]:
+        return core(q, k, v, bias, mask)
+    chunks = zip(*(tensor.split(rows, 1) for tensor in (q, k, v, mask)), strict=True)
+    return torch.cat(
+        [core(queries, keys, values, bias, m) for queries, keys, values, m in chunks], 1
+    )
+
+
 def triangle_attention(
     module: Any,
     x: Tensor,
@@ -91,12 +102,17 @@ def triangle_multiplication(module: Any, x: Tensor, mask: Tensor) -> Tensor:
     return module.p_out(x) * module.g_out(normed).sigmoid()
 
 
-def _dropout_scale(block: Any, z: Tensor, columns: bool = False) -> Tensor:
-    """Drops whole rows or columns. Under autocast it is fp32, and keeps the pair stream so."""
-    rate = block.dropout * block.training
+def dropout_scale(rate: float, z: Tensor, dtype: torch.dtype, columns: bool = False) -> Tensor:
+    """Drops whole rows or columns."""
     shape = (z.shape[0], 1, z.shape[2], 1) if columns else (*z.shape[:2], 1, 1)
     kept = torch.rand(shape, dtype=torch.float32, device=z.device) >= rate
-    return kept.to(block.transition_z.norm.weight.dtype) / (1 - rate)
+    return kept.to(dtype) / (1 - rate)
+
+
+def _dropout_scale(block: Any, z: Tensor, columns: bool = False) -> Tensor:
+    """Under autocast it is fp32, and keeps the pair stream so."""
+    dtype = block.transition_z.norm.weight.dtype
+    return dropout_scale(block.dropout * block.training, z, dtype, columns)
 
 
 def pair_block(
@@ -111,6 +127,19 @@ def pair_block(
     z = z + _dropout_scale(block, z) * block.tri_att_start(z, pair_mask, chunk_size_tri_attn)
     z = z + _dropout_scale(block, z, True) * block.tri_att_end(z, pair_mask, chunk_size_tri_attn)
     return z + block.transition_z(z)
+
+
+def biased_attention(module: Any, s: Tensor, bias: Tensor, mask: Tensor, k_in: Tensor) -> Tensor:
+    """The single track's attention, given its pair bias [B, H, N, N]."""
+    q, k, v = (  # [B, H, N, D]
+        x.unflatten(-1, (module.num_heads, -1)).transpose(1, 2).float()
+        for x in (module.proj_q(s), module.proj_k(k_in), module.proj_v(k_in))
+    )
+    gate = module.proj_g(s).sigmoid()
+    bias = bias + 1e6 * (mask[:, None, None].float() - 1)
+    with _autocast_off():
+        attended = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1) @ v
+    return module.proj_o(gate * attended.transpose(1, 2).flatten(2).to(gate.dtype))
 
 
 def attend_to_pair(owner: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What the catalogue's layers share: a stack of blocks, and the step from module to Workload."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,36 +15,62 @@ from layerprof.layers.synthetic import randomize
 from layerprof.measuring.workload import Cost, Workload
 from layerprof.spec.variants import PLAIN
 
+CHUNK_ABOVE = 384  # the length past which Boltz chunks finely in inference
 # From this many input values up, the reference recomputes each sub-layer in its backward pass.
 _RECOMPUTE_FROM = 800 * 800 * 128
 
 
 def chunk_rows(chunk: int | str, seq: int, training: bool) -> int | None:
     if chunk == "auto":  # the rule of Boltz's own stack
-        return None if training else 128 if seq > 384 else 512
+        return None if training else 128 if seq > CHUNK_ABOVE else 512
     return chunk if isinstance(chunk, int) else None
 
 
 class Stack(nn.Module):
-    """Blocks in sequence. The first `streams` arguments pass through them; the rest are masks."""
+    """Copies of a block in sequence.
+
+    The first `streams` arguments pass through them; the rest are masks.
+    """
 
     def __init__(
-        self, blocks: Iterable[nn.Module], streams: int, recompute: bool, chunk: int | str
+        self, block: nn.Module, streams: int, blocks: int, checkpoint: bool, chunk: int | str
     ) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(blocks)
-        self.streams, self.recompute, self.chunk = streams, recompute, chunk
+        self.layers = nn.ModuleList([block, *(copy.deepcopy(block) for _ in range(blocks - 1))])
+        self.streams, self.recompute, self.chunk = streams, checkpoint, chunk
+
+    def chunking(self, seq: int) -> tuple[Any, ...]:
+        """The block's arguments after the masks."""
+        return (chunk_rows(self.chunk, seq, self.training),)
 
     def forward(self, *arguments: Tensor) -> tuple[Tensor, ...]:
         streams, masks = arguments[: self.streams], arguments[self.streams :]
-        rows = chunk_rows(self.chunk, masks[0].shape[1], self.training)
+        others = *masks, *self.chunking(masks[0].shape[1])
         for block in self.layers:
             if self.recompute and self.training:  # reentrant, as in Boltz
-                outputs = checkpoint(block, *streams, *masks, rows, use_reentrant=True)
+                outputs = checkpoint(block, *streams, *others, use_reentrant=True)
             else:
-                outputs = block(*streams, *masks, rows)
+                outputs = block(*streams, *others)
             streams = outputs if self.streams > 1 else (outputs,)
         return streams
+
+
+class Alone(nn.Module):
+    """One sub-layer, under the name that it has in a block.
+
+    `chunking` is told whether this is training, and gives the sub-layer's last argument.
+    """
+
+    def __init__(
+        self, name: str, part: nn.Module, chunking: Callable[[bool], object] | None = None
+    ) -> None:
+        super().__init__()
+        self.name, self.chunking = name, chunking
+        self.add_module(name, part)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        chunk = [self.chunking(self.training)] if self.chunking else []
+        return getattr(self, self.name)(*inputs, *chunk)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
@@ -76,15 +75,7 @@ class AttentionPairBias(nn.Module):
         self.proj_z = nn.Sequential(nn.LayerNorm(c_z), _projection(c_z, heads))
 
     def forward(self, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor) -> Tensor:
-        q, k, v = (  # [B, H, N, D]
-            x.unflatten(-1, (self.num_heads, -1)).transpose(1, 2).float()
-            for x in (self.proj_q(s), self.proj_k(k_in), self.proj_v(k_in))
-        )
-        gate = self.proj_g(s).sigmoid()
-        bias = self.proj_z(z).movedim(-1, 1) + 1e6 * (mask[:, None, None].float() - 1)
-        with torch.autocast("cuda", enabled=False):
-            attended = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1) @ v
-        return self.proj_o(gate * attended.transpose(1, 2).flatten(2).to(gate.dtype))
+        return plain.biased_attention(self, s, self.proj_z(z).movedim(-1, 1), mask, k_in)
 
 
 class PairBlock(nn.Module):

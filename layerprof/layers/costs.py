@@ -36,6 +36,12 @@ class Costs:
         projections = c_z * (5 * inner + heads)
         return self.of(self.pairs * (projections + 2 * self.seq * inner), 2 * self.pairs * c_z)
 
+    def triangle_attention_core(self, heads: int, head_dim: int) -> Cost:
+        inner = heads * head_dim
+        values = self.pairs * (4 * inner + heads)  # in the projections' type, even under autocast
+        itemsize = PRECISIONS[self.precision].compute.itemsize
+        return Cost(2 * self.pairs * 2 * self.seq * inner, values * itemsize)
+
     def transition(self, positions: int, width: int) -> Cost:
         return self.of(positions * 12 * width**2, 2 * positions * width)
 
@@ -58,4 +64,27 @@ class Costs:
         return {
             "attention": self.attention_pair_bias(c_s, c_z, heads),
             "transition_s": self.transition(self.tokens, c_s),
+        }
+
+    def outer_product_mean(self, depth: int, c_m: int, c_z: int, width: int) -> Cost:
+        cells = self.tokens * depth
+        products = 2 * cells * c_m * width + self.pairs * width**2 * (depth + c_z)
+        return self.of(products, cells * c_m + self.pairs * c_z)
+
+    def pair_weighted_averaging(
+        self, depth: int, c_m: int, c_z: int, heads: int, head_dim: int
+    ) -> Cost:
+        cells, inner = self.tokens * depth, heads * head_dim
+        products = cells * inner * (3 * c_m + self.seq) + self.pairs * c_z * heads
+        return self.of(products, 2 * cells * c_m + self.pairs * c_z)
+
+    def diffusion_block(self, samples: int, width: int, heads: int) -> dict[str, Cost]:
+        """The transition has an `adaln` and an `output_projection` too, counted with the others."""
+        values = self.tokens * samples * width
+        attention = values * (5 * width + 2 * self.seq)
+        return {
+            "adaln": self.of(2 * values * 2 * width, 2 * 3 * values),
+            "pair_bias_attn": self.of(attention, 2 * values + self.pairs * heads),
+            "output_projection": self.of(2 * values * width, 2 * 2 * values),
+            "transition": self.of(values * 8 * width, 3 * values),
         }

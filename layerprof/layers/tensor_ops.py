@@ -81,12 +81,12 @@ def _projection(inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
 
 
 def _norm(sizes: Sizes, over_batch: bool, one_pass: bool) -> Operation:
-    x, form = _tokens(sizes), {"over_batch": over_batch, "one_pass": one_pass}
+    x = _tokens(sizes)
     return Operation(
         (x, torch.randn(sizes.channels), torch.randn(sizes.channels)),
         7 * x.numel(),  # it has no matrix product: two sums, a square, and four steps to apply them
-        partial(written.index_norm, **form),
-        partial(written.einx_norm, **form),
+        partial(written.index_norm, over_batch=over_batch, one_pass=one_pass),
+        partial(written.einx_norm, over_batch=over_batch, one_pass=one_pass),
         _torch_batch_norm if over_batch else _torch_layer_norm,
         partial(_jax_norm, over_batch=over_batch),
     )

@@ -9,6 +9,9 @@ from torch import Tensor
 from layerprof.measuring.nested import map_tensors, tensors_in
 
 
+_Slot = tuple[int, torch.Size, torch.dtype, torch.device]  # of an output
+
+
 def _is_mask(tensor: Tensor) -> bool:
     return bool(((tensor == 0) | (tensor == 1)).all())
 
@@ -55,7 +58,8 @@ class Outputs:
     ) -> None:
         self._masks = [masks] if isinstance(masks, Tensor) else list(masks or ())
         self._rounding, self._seed = rounding, seed
-        self._gradients: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
+        self._gradients: dict[_Slot, Tensor] = {}
+        self._unsettled: list[_Slot] = []
 
     def mask(self, index: int, output: Tensor) -> Tensor | None:
         if index >= len(self._masks) or (mask := self._masks[index]) is None:
@@ -64,13 +68,30 @@ class Outputs:
         return mask.reshape(*mask.shape, *[1] * (output.ndim - mask.ndim))
 
     def gradient(self, index: int, output: Tensor) -> Tensor:
-        key = index, output.shape, output.dtype
-        if key not in self._gradients:
-            # An unusual seed, so that the gradient is never a copy of a user's random input.
-            generator = torch.Generator(output.device).manual_seed(self._seed + 0x5EED0 + index)
-            gradient = torch.randn(output.shape, device=output.device, generator=generator)
-            if (mask := self.mask(index, output)) is not None:
-                gradient.masked_fill_(~mask, 0)
-            # Rounded first, so that outputs of every dtype receive the same values.
-            self._gradients[key] = gradient.to(self._rounding).to(output.dtype)
-        return self._gradients[key]
+        slot = index, output.shape, output.dtype, output.device
+        if slot not in self._gradients:
+            self._draw(slot)
+            self._unsettled.append(slot)
+        return self._gradients[slot]
+
+    def _draw(self, slot: _Slot) -> None:
+        index, shape, dtype, device = slot
+        # An unusual seed, so that the gradient is never a copy of a user's random input.
+        generator = torch.Generator(device).manual_seed(self._seed + 0x5EED0 + index)
+        gradient = torch.randn(shape, device=device, generator=generator)
+        if (mask := self.mask(index, gradient)) is not None:
+            gradient.masked_fill_(~mask, 0)
+        # Rounded first, so that outputs of every dtype receive the same values.
+        self._gradients[slot] = gradient.to(self._rounding).to(dtype)
+
+    def settle(self, release_cache: Callable[[], None]) -> None:
+        """Draws new gradients again, into memory of their own.
+
+        Made in the middle of a step, they pin its large segments, whose gaps would then hide part
+        of what later steps reserve.
+        """
+        for slot in self._unsettled:
+            del self._gradients[slot]
+        while self._unsettled:
+            release_cache()
+            self._draw(self._unsettled.pop())

@@ -1,6 +1,7 @@
 """torch.compile, with an account of what was really compiled."""
 
 from collections import Counter
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +15,13 @@ _NO_LIMIT = {"recompile_limit": 10_000, "accumulated_recompile_limit": 10_000}
 
 def _call(function: Function, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def _backward_outside_autocast() -> Any:
+    """By default the compiler assumes otherwise, and runs fp32 regions backward in 16 bits."""
+    config: Any = import_module("torch._functorch.config")
+    known = hasattr(config, "backward_pass_autocast")  # since torch 2.9
+    return config.patch({"backward_pass_autocast": "off"} if known else {})
 
 
 class Compiled:
@@ -43,7 +51,7 @@ class Compiled:
             return self._entry(self._function, args, kwargs)
         counters = torch._dynamo.utils.counters
         breaks, inductor = Counter(counters["graph_break"]), Counter(counters["inductor"])
-        with torch._dynamo.config.patch(_NO_LIMIT):
+        with torch._dynamo.config.patch(_NO_LIMIT), _backward_outside_autocast():
             outputs = self._entry(self._function, args, kwargs)
         self._has_run = True
         self.breaks = counters["graph_break"] - breaks

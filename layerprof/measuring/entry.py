@@ -24,7 +24,7 @@ class Entry:
     def __init__(self, contender: Contender, row: Row) -> None:
         self.contender, self.variant, self.row = contender, contender.variant, row
         self.step: Step | GraphedStep | None = None  # None until it has run, and once it has failed
-        self.waits_for_room = False
+        self.waits_for_room = self.needs_lead_in = False
 
     @property
     def function(self) -> Function:
@@ -61,6 +61,7 @@ class Entry:
         compiled = Compiled(self.function) if self.variant.compile else None
         step = self.plain_step(bench, compiled)
         step.run()
+        bench.outputs.settle(bench.device.release_cache)
         if compiled and account:
             self._record_compilation(compiled)
         return GraphedStep(step) if self.variant.graph else step
@@ -117,6 +118,8 @@ class Entry:
             self.flag(Status.UNCHECKED, "no kernel could be traced, so what ran is not proved")
             return
         for proof in self.contender.proofs:
+            if self.row.precision not in proof.precisions:
+                continue
             self.row.kernels[proof.subject] = proof.found_in(launched)
             if self.row.kernels[proof.subject]:
                 continue

@@ -32,6 +32,9 @@ from layerprof.spec.errors import Unavailable, describe
 
 _ROUNDS_TO_CHECK = 4  # the reference costs about two, plain PyTorch one, and the variants one
 _FEWEST_ROUNDS = 3
+# Inside a model the host queues a block while the GPU is still on the one before. An untimed step
+# gives a short step that head start; a longer one soon gains it alone.
+_LEAD_IN_MS = 120
 _NO_TIME = "there was no time to check values on this CPU; --effort careful allows it"
 
 
@@ -118,6 +121,8 @@ class Session:
 
     def _fail(self, entry: Entry, error: Exception) -> None:
         status, detail = failure(error)
+        if unsupported := entry.contender.refusal(detail):
+            status, detail = Status.UNAVAILABLE, unsupported
         if isinstance(error, DeviceFault) or (self.raises and status == Status.ERROR):
             raise error
         self.device.check_health()
@@ -140,11 +145,12 @@ class Session:
         if isinstance(step, GraphedStep):  # its pool is held for as long as the graph lives
             entry.row.reserved_mib = step.pool_bytes[-1] / MIB
             entry.record_memory(step.pool_bytes[-1], step.pool_bytes[0], step.kept_bytes[0])
+            entry.needs_lead_in = True
         elif self.device.type == "cuda" and not entry.is_foreign:
             self.device.release_cache()
-            before = self.device.reserved()
+            before, began = self.device.reserved(), self.device.mark()
             step.run()
-            self.device.synchronize()
+            entry.needs_lead_in = self.device.spans_ms([began, self.device.mark()])[0] < _LEAD_IN_MS
             entry.row.reserved_mib = (self.device.reserved() - before) / MIB
 
     def _rounds_left(self) -> float:
@@ -217,9 +223,11 @@ class Session:
     def _time(self, entry: Entry) -> Spans | None:
         marks: list[Any] = []
         with self._attempt(entry, "timing"):
+            self.device.synchronize()
+            if entry.needs_lead_in:
+                entry.live_step.run()
             if self.settings.cold:
                 self.device.flush_cache()
-            self.device.synchronize()
             entry.live_step.run(lambda: marks.append(self.device.mark()))
             return self.device.spans_ms(marks)
         return None

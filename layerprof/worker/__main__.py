@@ -1,6 +1,9 @@
+import gc
 import sys
 from multiprocessing.connection import Connection
 
-from layerprof.worker.serving import Server
+gc.disable()  # until the imports are done: they make no garbage, and collecting slows them
+
+from layerprof.worker.serving import Server  # noqa: E402
 
 Server(Connection(int(sys.argv[1]))).serve()

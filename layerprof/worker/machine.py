@@ -3,10 +3,14 @@
 import os
 import resource
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 import torch
+from torch import Tensor
+from torch.nn.functional import linear
 
 from layerprof.measuring.device import Device, device_for
 from layerprof.spec.errors import UsageError, describe
@@ -37,28 +41,37 @@ def _guard_host_memory() -> None:
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
-def _warm_up(device: Device) -> None:
+def _small_forward(device: torch.device) -> Tensor:
+    weight = torch.ones(64, 64, device=device, requires_grad=True)
+    half = weight.to(torch.bfloat16)
+    return linear(weight, weight, weight[0]).softmax(-1) * linear(half, half, half[0]).sigmoid()
+
+
+def _warm_up(device: Device, meanwhile: Callable[[], object]) -> None:
     """Starts the libraries that any step needs, so that no variant's first call pays for them."""
-    weight = torch.ones(64, 64, device=device.torch, requires_grad=True)
-    product = (weight @ weight).relu()
+    with ThreadPoolExecutor(1) as thread:  # CUDA starts without the interpreter's lock
+        started = thread.submit(_small_forward, device.torch)
+        meanwhile()
+        started.result()
+    product = _small_forward(device.torch)
     product.backward(product.detach())
     device.synchronize()
 
 
-def open_device(requested: str | None) -> tuple[Device, str | None]:
+def open_device(requested: str | None, meanwhile: Callable[[], object]) -> tuple[Device, str | None]:
     """The device and, where it is not a GPU, why the variants that need one are unavailable."""
     cause = "--device is cpu" if requested == "cpu" else _why_no_gpu()
     if cause and requested not in (None, "cpu"):
         raise UsageError(f"--device {requested} needs an NVIDIA GPU, and {cause}")
     if cause:
         device = device_for("cpu")
-        _warm_up(device)
+        _warm_up(device, meanwhile)
         _guard_host_memory()
         return device, f"needs an NVIDIA GPU, and {cause}"
     index, count = int((requested or "").partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise UsageError(f"there is no --device {requested}; the last is cuda:{count - 1}")
+    device = device_for(f"cuda:{index}")
+    _warm_up(device, meanwhile)
     torch.cuda.set_device(index)
-    device = device_for("cuda")
-    _warm_up(device)
     return device, None

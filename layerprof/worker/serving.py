@@ -6,6 +6,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -74,16 +75,17 @@ class Server:
 
     def _open(self, request: Open) -> Ready:
         sys.path.append(str(Path.cwd()))  # last, so that no file here hides a library
-        self.device, self.no_gpu = open_device(request.device)
+        why_no_boltz = cache(lambda: _why_not(boltz_module) if request.wants_boltz else None)
+        self.device, self.no_gpu = open_device(request.device, meanwhile=why_no_boltz)
         try:
             backends = pickle.loads(request.user_backends) if request.user_backends else {}
         except Exception as error:
             raise UsageError(f"a registered backend does not load: {describe(error)}") from error
         for (operation, name), backend in backends.items():
             register_backend(name, operation, backend.function, kernels=backend.kernels)
-        no_boltz = _why_not(boltz_module) if request.wants_boltz else None
         gc.freeze()  # later collections then skip the imported modules, and take no time
-        return Ready(describe_environment(self.device), self.no_gpu, no_boltz)
+        gc.enable()
+        return Ready(describe_environment(self.device), self.no_gpu, why_no_boltz())
 
     def build(self, case: Case, seed: int = 0) -> Workload:
         """Clears what the last case left behind, and builds the next."""
