@@ -1,0 +1,188 @@
+"""One sampled step: follows calls, backward passes and recomputation, and says who ran when."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import torch
+
+from layerprof.training import torch_internals as internals
+from layerprof.training.boundaries import Boundaries
+from layerprof.training.inputs import shapes_and_length, tensors_of
+from layerprof.training.kept import KeptMemory
+from layerprof.training.targets import Target
+from layerprof.training.timeline import BOOKKEEPING, NOBODY, HostClock, Owner, Path, Phase, Timeline
+from layerprof.training.torch_internals import NO_BACKWARD, Node, never_compiled
+from layerprof.training.totals import Cost, Totals
+
+MOST_MARKS = 100_000  # bounds the memory of a step that never ends
+
+
+class Call(NamedTuple):
+    """What to return to when a call ends."""
+
+    owner: Owner
+    graph: Boundaries | None
+
+
+class Recorder:
+    def __init__(
+        self, clock: HostClock, count_memory: Callable[[Hashable], KeptMemory | None]
+    ) -> None:
+        self.length: int | None = None
+        self.calls: dict[Path, int] = defaultdict(int)
+        self.is_recording = True
+        self.overflowed = False
+        self._count_memory = count_memory
+        self._kept: KeptMemory | None = None
+        self._thread = get_ident()
+        self._first: Target | None = None
+        self._open_calls = 0
+        self._backwards: set[int] = set()
+        self._graph: Boundaries | None = self._new_graph(())
+        self.timeline = Timeline(clock)
+
+    def _new_graph(self, path: Path) -> Boundaries:
+        graph = Boundaries(self._backward_reached, self._node_found)
+        graph.begin_segment(path)
+        return graph
+
+    def enter(self, target: Target, inputs: list[object]) -> Call | None:
+        """None for a call that is not part of the step."""
+        is_repeat = internals.running_backward() != NO_BACKWARD
+        if not is_repeat and get_ident() != self._thread:
+            return None
+        if not is_repeat and not self._open_calls and self.is_recording:
+            self._begin_forward(target, inputs)
+        if not self.is_recording:
+            return None
+        call = Call(self.timeline.owner, self._graph)
+        caller, phase = call.owner
+        if is_repeat and phase is not Phase.RECOMPUTE:  # by a checkpoint that was not announced
+            while caller and (*caller, target) not in self.calls:
+                caller = caller[:-1]
+            self._graph = self._new_graph(caller)
+        path = (*caller, target)
+        if not is_repeat:
+            self.calls[path] += 1
+        if self._graph:
+            if torch.is_grad_enabled():
+                self._search(inputs)
+                self._announce_open_checkpoint(caller)
+            if not self._open_calls:
+                self._graph.begin_outermost(caller)
+            self._graph.begin_segment(path, searched=not target.is_leaf or bool(self._kept))
+        self._open_calls += 1
+        self.timeline.hand_to((path, Phase.RECOMPUTE if is_repeat else Phase.FORWARD))
+        return call
+
+    @never_compiled
+    def leave(self, call: Call, outputs: object) -> None:
+        self._open_calls -= 1
+        if not self.is_recording:
+            return
+        self.timeline.hand_to(BOOKKEEPING if self._kept else call.owner)
+        if self._graph:
+            self._search(outputs)
+            self._graph.begin_segment(call.owner[0])
+        self._graph = call.graph
+        self.timeline.hand_to(call.owner)
+
+    def _begin_forward(self, target: Target, inputs: list[object]) -> None:
+        if len(self.timeline) > MOST_MARKS:
+            self.overflowed = True
+            self.stop()
+        elif self._first in (None, target):
+            shapes, length = shapes_and_length(inputs)
+            self.length = max(self.length or 0, length or 0) or None
+            if self._first is None:
+                self._first = target
+                self._kept = self._count_memory((target, shapes, torch.is_grad_enabled()))
+        if self.is_recording:
+            self.timeline.hand_to(NOBODY)  # a backward that raised has left its owner behind
+
+    def _search(self, values: object) -> None:
+        if self._graph and torch.is_grad_enabled():
+            if self._kept:
+                self.timeline.hand_to(BOOKKEEPING)
+            self._graph.hook_behind(tensors_of(values))
+
+    def _node_found(self, node: Node, path: Path) -> None:
+        if hasattr(node, "run_function"):  # a reentrant checkpoint, of torch or of FairScale
+            node.run_function = partial(self._recompute, node.run_function, path, True)
+        if self._kept and internals.running_backward() == NO_BACKWARD:
+            self._kept.add(internals.saved_by(node), path)
+
+    def _announce_open_checkpoint(self, caller: Path) -> None:
+        frame = internals.open_checkpoint()
+        if frame and not isinstance(frame.recompute_fn, partial):
+            frame.recompute_fn = partial(self._recompute, frame.recompute_fn, caller, False)
+            if self._kept and internals.running_backward() == NO_BACKWARD:
+                self._kept.add(internals.saved_by_checkpoint(frame), caller)
+
+    @internals.only_callees_compiled
+    def _recompute(
+        self, function: Callable[..., Any], path: Path, reentrant: bool, /, *args: Any, **kw: Any
+    ) -> Any:
+        call, outputs = self._enter_recompute(path, reentrant), None
+        try:
+            outputs = function(*args, **kw)
+            return outputs
+        finally:  # a non-reentrant checkpoint stops early by raising
+            self.leave(call, outputs)
+
+    @never_compiled
+    def _enter_recompute(self, path: Path, reentrant: bool) -> Call:
+        call = Call(self.timeline.owner, self._graph)
+        self._open_calls += 1
+        if self.is_recording:
+            # Backward runs through the new graph only if the checkpoint is reentrant.
+            self._graph = self._new_graph(path) if reentrant else None
+            self.timeline.hand_to((path, Phase.RECOMPUTE))
+        return call
+
+    @never_compiled
+    def _backward_reached(self, path: Path, _gradients: object) -> None:
+        if not self.is_recording:
+            return
+        if (backward := internals.running_backward()) not in self._backwards:
+            self._backwards.add(backward)
+            internals.after_backward(partial(self._backward_ended, self.timeline.owner))
+            if self._kept:
+                self.timeline.hand_to(BOOKKEEPING)
+                self._kept.tally()
+        self.timeline.hand_to((path, Phase.BACKWARD))
+
+    @never_compiled
+    def _backward_ended(self, owner: Owner) -> None:
+        if self.is_recording:
+            self.timeline.hand_to(owner)
+
+    def stop(self) -> None:
+        if self.is_recording:
+            self.is_recording = False
+            self.timeline.mark()
+            self._graph = None
+            if self._kept:
+                self._kept.tally()
+
+    def read(self) -> Totals:
+        costs: dict[Target, list[float]] = defaultdict([0.0 for _ in Cost._fields].copy)
+        for path, count in self.calls.items():
+            costs[path[-1]][0] += count
+        spent = self.timeline.read()
+        for (path, phase), ms in spent.items():
+            for target in set(path):
+                costs[target][1 + phase] += ms
+            if path:
+                costs[path[-1]][-1] += ms
+        return Totals(
+            self.length,
+            step_ms=sum(spent.values()),
+            outside_ms=sum(ms for (path, _), ms in spent.items() if not path),
+            recompute_ms=sum(ms for (_, phase), ms in spent.items() if phase is Phase.RECOMPUTE),
+            costs={target.name: Cost(*cost) for target, cost in costs.items()},
+            saved_bytes=self._kept.most_bytes if self._kept else None,
+        )

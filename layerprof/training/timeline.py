@@ -1,0 +1,104 @@
+"""A step cut into stretches, each with one owner. Marking a cut never waits for the device."""
+
+import time
+from collections import defaultdict
+from enum import IntEnum
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from layerprof.training.targets import Target
+
+
+class Phase(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    RECOMPUTE = 2
+    BOOKKEEPING = 3  # our own, which is left out of every figure
+
+
+Path = tuple[Target, ...]  # the calls that are open, outermost first
+Owner = tuple[Path, Phase]
+NOBODY: Owner = ((), Phase.FORWARD)
+BOOKKEEPING: Owner = ((), Phase.BOOKKEEPING)
+
+
+class HostClock:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def stamp(self) -> Any:
+        return time.perf_counter()
+
+    def has_passed(self, stamp: Any) -> bool:
+        return True
+
+    def gaps_ms(self, stamps: list[Any]) -> list[float]:
+        return [1e3 * (end - start) for start, end in pairwise(stamps)]
+
+
+class EventClock(HostClock):
+    """Stamps are CUDA events, which are used again once they have been read."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._spare: list[torch.Event] = []
+        # What torch.cuda and torch.accelerator call, without their checks: a step makes hundreds.
+        self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
+        self._current_stream = partial(torch._C._accelerator_getStream, device.index)
+
+    def stamp(self) -> torch.Event | None:
+        if self._is_capturing():  # a captured event has no time
+            return None
+        event = self._spare.pop() if self._spare else torch.Event(self.device, enable_timing=True)
+        event.record(self._current_stream())
+        return event
+
+    def has_passed(self, stamp: torch.Event) -> bool:
+        return not self._is_capturing() and stamp.query()
+
+    def gaps_ms(self, stamps: list[torch.Event]) -> list[float]:
+        try:
+            gaps = [start.elapsed_time(end) for start, end in pairwise(stamps)]
+        except RuntimeError:  # one has not passed yet, maybe on another stream than the last
+            for stamp in stamps:
+                stamp.synchronize()
+            gaps = [start.elapsed_time(end) for start, end in pairwise(stamps)]
+        self._spare += stamps
+        return [gap if gap > 0 else 0.0 for gap in gaps]
+
+
+class Timeline:
+    def __init__(self, clock: HostClock) -> None:
+        self.clock = clock
+        self.owner = NOBODY
+        self._stamps: list[Any] = []
+        self._owners: list[Owner] = []
+        self.mark()
+
+    def __len__(self) -> int:
+        return len(self._stamps)
+
+    def mark(self) -> None:
+        if (stamp := self.clock.stamp()) is not None:
+            self._stamps.append(stamp)
+            self._owners.append(self.owner)
+
+    def hand_to(self, owner: Owner) -> None:
+        if owner != self.owner:
+            self.owner = owner
+            self.mark()
+
+    def is_readable(self) -> bool:
+        return not self._stamps or self.clock.has_passed(self._stamps[-1])
+
+    def read(self) -> dict[Owner, float]:
+        """Milliseconds by owner. Waits for the device unless `is_readable`, and works once."""
+        spent: dict[Owner, float] = defaultdict(float)
+        for owner, gap in zip(self._owners, self.clock.gaps_ms(self._stamps), strict=False):
+            spent[owner] += gap
+        spent.pop(BOOKKEEPING, None)
+        self._stamps, self._owners = [], []
+        return spent
