@@ -12,8 +12,10 @@ from layerprof.stats import Interval, unpaired_ratio
 LEAST_EFFECT = 0.05
 # GPU time is one number a row. It repeats within 1%, so a ratio of two does within this.
 GPU_TIME_NOISE = 1.015
-# A step that kept the GPU this busy did not start waiting for the host by chance.
-FIRMLY_GPU_BOUND = 0.9
+# A step that keeps the GPU less busy than this waits for the host part of the time, and hosts
+# differ by up to this factor.
+FIRMLY_GPU_BOUND = 0.95
+HOST_NOISE = 1.4
 # Correct kernels differ in error by less than this factor, and errors below the floor are rounding.
 MUCH_WORSE = 2.0
 ERROR_FLOOR = 1e-6
@@ -66,6 +68,10 @@ class Difference:
         return any(c and c.trend is Trend.UP for c in (self.time, self.memory, self.error))
 
 
+def within(ratio: float, factor: float) -> bool:
+    return 1 / factor < ratio < factor
+
+
 def trend(ratio: Interval, least_effect: float) -> Trend:
     """A verdict needs the whole interval on one side of the least effect."""
     above, below = 1 + least_effect, 1 / (1 + least_effect)
@@ -89,42 +95,43 @@ def _single(
     return Change(figure, before, after, ratio, trend(ratio, least_effect))
 
 
-def _judged_by_gpu(old: Row, new: Row) -> bool:
-    if old.host_bound:
-        return True
-    return new.host_bound and 0 < (old.gpu_ms or 0) < FIRMLY_GPU_BOUND * (old.step_ms or 0)
+def _step(old: Row, new: Row, least_effect: float) -> Change | None:
+    if not old.step_ms or not new.step_ms:
+        return None
+    if not old.samples or not new.samples or old.host_bound:
+        ratio = Interval(new.step_ms / old.step_ms, 0.0, math.inf)
+    elif old.samples == new.samples:  # the very same measurement
+        ratio = Interval(1.0, 1.0, 1.0)
+    else:
+        ratio = unpaired_ratio(new.samples.step_ms, old.samples.step_ms)
+    return Change("step_ms", old.step_ms, new.step_ms, ratio, trend(ratio, least_effect))
 
 
 def _time(old: Row, new: Row, least_effect: float) -> Change | None:
-    if not old.step_ms or not new.step_ms:
-        return None
+    step = _step(old, new, least_effect)
     gpu = _single("gpu_ms", old, new, least_effect, GPU_TIME_NOISE)
-    by_gpu = _judged_by_gpu(old, new)
-    if by_gpu and gpu:
-        launches = _single("launches", old, new, least_effect)
-        # The worse news decides; the GPU time is what is shown when the two agree.
-        order = [Trend.UP, Trend.UNCLEAR, Trend.DOWN, Trend.SAME]
-        return min(filter(None, (gpu, launches)), key=lambda change: order.index(change.trend))
-
-    if old.samples and old.samples == new.samples:  # the very same measurement
-        ratio = Interval(1.0, 1.0, 1.0)
-    elif old.samples and new.samples and not by_gpu:
-        ratio = unpaired_ratio(new.samples.step_ms, old.samples.step_ms)
-    else:
-        ratio = Interval(new.step_ms / old.step_ms, 0.0, math.inf)
-    step = Change("step_ms", old.step_ms, new.step_ms, ratio, trend(ratio, least_effect))
-    # One hiccup among five samples hides any change; GPU time settles it if the medians agree.
-    of_medians = trend(Interval(ratio.value, ratio.value, ratio.value), least_effect)
-    return gpu if step.trend is Trend.UNCLEAR and gpu and gpu.trend is of_medians else step
+    if step is None or gpu is None:
+        return step
+    # The worse news decides; the GPU time is what is shown when the two agree.
+    order = [Trend.UP, Trend.UNCLEAR, Trend.DOWN, Trend.SAME]
+    both = filter(None, (gpu, _single("launches", old, new, least_effect)))
+    work = min(both, key=lambda change: order.index(change.trend))
+    if old.host_bound:
+        return work
+    median, partly_waiting = step.ratio.value, gpu.old < FIRMLY_GPU_BOUND * step.old
+    if step.trend is Trend.UNCLEAR:
+        # One hiccup among five samples hides any change, and so does a wait for the host.
+        medians_agree = gpu.trend is trend(Interval(median, median, median), least_effect)
+        return gpu if medians_agree or (partly_waiting and gpu.trend is not Trend.SAME) else step
+    host_explains = partly_waiting and work.trend is Trend.SAME and within(median, HOST_NOISE)
+    if host_explains and step.trend is not Trend.SAME:
+        return step._replace(trend=Trend.UNCLEAR)
+    return step
 
 
 def _error(old: Row, new: Row, least_effect: float) -> Change | None:
     change = _single("error", old, new, least_effect, floor=ERROR_FLOOR)
-    if (
-        change
-        and change.trend is not Trend.SAME
-        and 1 / MUCH_WORSE < change.ratio.value < MUCH_WORSE
-    ):
+    if change and change.trend is not Trend.SAME and within(change.ratio.value, MUCH_WORSE):
         return change._replace(trend=Trend.UNCLEAR)
     return change
 

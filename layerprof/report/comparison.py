@@ -7,15 +7,12 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from layerprof.report.cells import at_lengths, case_title, grouped, listing, number, relative_error
-from layerprof.report.compare import Change, Difference, Trend
+from layerprof.report.compare import HOST_NOISE, Change, Difference, Trend, within
 from layerprof.report.formats import as_markdown, as_text, csv_text
 from layerprof.report.runs import facts
 from layerprof.report.tables import Table
 from layerprof.results.row import Row
 from layerprof.spec.case import Case
-
-# A step bound by the host varies by this factor between machines.
-HOST_NOISE = 1.4
 
 _WORDS = {
     "time": {Trend.UP: "slower", Trend.DOWN: "faster"},
@@ -82,6 +79,8 @@ def _reasons(found: Difference) -> Iterator[str]:
         if change and change.trend is Trend.UP:
             old, new = _amounts(change)
             yield f"{_FIGURES[change.figure]} rose from {old} to {new}"
+            if change.figure == "step_ms" and found.old and found.old.gpu_ms and found.row.gpu_ms:
+                yield f"GPU ms went from {number(found.old.gpu_ms)} to {number(found.row.gpu_ms)}"
 
 
 def _host_moved(found: Difference) -> bool:
@@ -89,7 +88,7 @@ def _host_moved(found: Difference) -> bool:
     if not (found.old and found.old.step_ms and found.row.step_ms and found.time):
         return False
     ratio = found.row.step_ms / found.old.step_ms
-    return found.time.trend is Trend.SAME and max(ratio, 1 / ratio) > HOST_NOISE
+    return found.time.trend is Trend.SAME and not within(ratio, HOST_NOISE)
 
 
 def _disturbed(row: Row | None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
+from matplotlib.colors import to_rgb
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
@@ -47,7 +47,8 @@ def line_style(curve: Curve) -> dict[str, Any]:
 
 def bar_style(curve: Curve) -> dict[str, Any]:
     hatch = _HATCHES[(curve.run + curve.variant // len(_COLOURS)) % len(_HATCHES)]
-    fill = to_rgba(_colour(curve), 0.3 if hatch else 1.0)
+    # A tint, since in SVG transparency would fade the hatching too.
+    fill = tuple(0.7 + 0.3 * level if hatch else level for level in to_rgb(_colour(curve)))
     return {"facecolor": fill, "edgecolor": _colour(curve), "hatch": hatch, "linewidth": 0}
 
 
@@ -141,7 +142,8 @@ def bars(axes: Axes, curves: Sequence[Curve], figure: str) -> None:
     """A group of bars for each length. A row that failed has its status in place of a bar."""
     shown = _spread(lengths(curves), max(2, min(MOST_TICKS, MOST_BARS // len(curves))))
     width, tallest = 0.84 / len(curves), 0.0
-    upright = {"rotation": 90} if len(shown) * len(curves) > 8 else {}
+    count = len(shown) * len(curves)
+    font = {"size": min(7.5, 220 / count), "rotation": 90 * (count > 8)}
     whiskers = []
     for place, curve in enumerate(curves):
         by_length = {row.seq or 0: row for row in curve.rows}
@@ -150,7 +152,9 @@ def bars(axes: Axes, curves: Sequence[Curve], figure: str) -> None:
                 continue
             x, value = group - 0.42 + (place + 0.5) * width, getattr(row, figure)
             if not is_sound(row):
-                _bar_label(axes, x, 0, row.status, color=RED, rotation=90, weight="bold")
+                _bar_label(
+                    axes, x, 0, row.status, color=RED, weight="bold", **font | {"rotation": 90}
+                )
             elif value is not None:
                 axes.bar(x, value, 0.92 * width, **bar_style(curve))
                 low, high = _whisker(row, figure)
@@ -159,7 +163,7 @@ def bars(axes: Axes, curves: Sequence[Curve], figure: str) -> None:
                 # An interval from few samples can be many times the bar, and may not flatten it.
                 top = min(max(value, high or 0), 1.5 * value)
                 tallest = max(tallest, top)
-                _bar_label(axes, x, top, _bar_text(row, figure), color=INK, **upright)
+                _bar_label(axes, x, top, _bar_text(row, figure), color=INK, **font)
     if whiskers:
         axes.vlines(*zip(*whiskers, strict=True), color=INK, linewidth=0.8)
     axes.set_xticks(range(len(shown)), [str(length or "") for length in shown])
@@ -183,8 +187,8 @@ def _bar_text(row: Row, figure: str) -> str:
 def _bar_label(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
     if text:
         style |= {"xytext": (0, 2), "textcoords": "offset points"}
-        style["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0.5}
-        axes.annotate(text, (x, y), ha="center", va="bottom", size=7.5, **style)
+        style["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0}
+        axes.annotate(text, (x, y), ha="center", va="bottom", **style)
 
 
 def broken_down(curves: Sequence[Curve]) -> dict[str, Row]:

@@ -65,10 +65,21 @@ def test_what_time_is_judged_by(seq, change, figure, trend):
     assert (time.figure, time.trend) == (figure, trend)
 
 
-def test_a_step_on_the_edge_of_waiting_for_the_host_may_cross_it():
-    old, new = row(step=1.18), row(step=1.5)
-    assert (old.host_bound, new.host_bound) == (False, True)
-    assert judged(old, new).time.trend is Trend.SAME
+@pytest.mark.parametrize(
+    ("change", "trend"),
+    [
+        ({"step": 1.15}, Trend.SAME),
+        ({"step": 1.3}, Trend.UNCLEAR),
+        ({"step": 1.5}, Trend.UNCLEAR),
+        ({"step": 2.0}, Trend.UP),
+        ({"step": 1.3, "gpu": 1.1}, Trend.UP),
+        ({"step": 1.3, "launches": 500}, Trend.UP),
+    ],
+)
+def test_a_slower_host_alone_is_no_alarm_for_a_step_that_partly_waits(change, trend):
+    old = row(step=1.15)
+    assert not old.host_bound
+    assert judged(old, row(seed=1, **change)).time.trend is trend
 
 
 def test_gpu_time_settles_what_one_hiccup_hides():

@@ -31,7 +31,7 @@ def test_each_regression_is_named_with_its_cause(compare):
     code, out, _ = compare(old, new)
     assert code == 1
     assert "Regression in torch at N=128: peak MiB rose from 396 to 500." in out
-    assert "Regression in torch at N=384: step ms rose from 30.0 to 33.0." in out
+    assert "Regression in torch at N=384: step ms rose from 30.0 to 33.0; GPU ms went from" in out
     assert "Regression in torch at N=768: was ok, is now oom (too big)." in out
     assert "Regression in cueq at N=768: missing from the new run." in out
     assert "4 regressions in 4 cases" in out
