@@ -7,11 +7,14 @@ from torch import Tensor
 from layerprof.backends.backend import Backend, require
 from layerprof.backends.plain import use_core
 from layerprof.measuring.contender import Proof
+from layerprof.spec.errors import Unavailable
 
 
 def _core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     from trifast import triangle_attention
 
+    if (width := q.shape[-1]) < 16 or width & (width - 1):
+        raise Unavailable("trifast needs a head_dim that is a power of two, from 16 up")
     # Heads come before rows, and its mask is true where a key is left out. Its backward pass
     # saves these as given and needs them contiguous.
     q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (q, k, v))

@@ -1,14 +1,9 @@
 """From a case to its Workload, for the catalogue's layers and users' own alike."""
 
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,19 +12,7 @@ from layerprof.measuring.workload import Workload
 from layerprof.spec.case import Case
 from layerprof.spec.catalogue import find_layer
 from layerprof.spec.errors import RunReached, UsageError, describe, unknown
-
-
-@cache
-def import_file(path: Path) -> ModuleType:
-    """Runs a user's file, up to its own call of `layerprof.run` if it has one."""
-    name = path.stem if path.stem not in sys.modules else f"_layerprof_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
-    with suppress(RunReached):
-        spec.loader.exec_module(module)
-    return module
+from layerprof.spec.user_code import import_file
 
 
 def find_function(reference: str) -> Callable[..., Any]:

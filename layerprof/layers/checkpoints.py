@@ -35,7 +35,7 @@ class _Inert(dict[Any, Any]):
         return None
 
     __init__ = __setstate__ = __call__ = append = extend = add = _ignore
-    __hash__: Any = object.__hash__
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class _Stored(NamedTuple):

@@ -1,6 +1,7 @@
 """What the parent and its worker say to each other."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from layerprof.spec.case import Case, Settings
 from layerprof.spec.variants import Variant
@@ -13,6 +14,7 @@ class Open:
     device: str | None
     wants_boltz: bool = False
     user_backends: bytes = b""  # pickled, since they may have been defined in a notebook
+    plugins: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,38 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """Asks whether one variant runs within `cap` bytes. Its answer is a Trial."""
+
+    case: Case
+    variant: Variant
+    cap: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    seq: int
+    status: str  # as in a row
+    detail: str | None = None
+    # In bytes. The first two are known only where the steps were completed.
+    peak: int | None = None  # of all tensors: weights, inputs and gradients too
+    fixed: int = 0  # the part of that which does not grow with the length
+    context: int = 0  # what CUDA takes beside the tensors
+    room: int = 0  # what was left for them
+
+
+@dataclass(frozen=True)
 class LoadBackends:
     """Asks why each library that has a backend does not load, by the name of its variant."""
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """Asks for one step, neither timed nor profiled. Its answer is why it failed, or None."""
+
+    case: Case
+    variant: Variant
 
 
 @dataclass(frozen=True)

@@ -127,15 +127,35 @@ def register_backend(
     operation = spelling(operation)
     if operation not in ("attn", "mul"):
         raise unknown("operation", operation, ("attn", "mul"))
-    if not re.fullmatch(r"[\w.-]+", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise UsageError(f"a backend's name has letters, digits, '.', '_' and '-', unlike {name!r}")
     if name in PRESETS and name not in {taken for _, taken in user_backends()}:
         raise UsageError(f"{name!r} is one of layerprof's own variants; choose another name")
     if not callable(function):
         raise UsageError(f"the backend {name!r} needs a function, not {function!r}")
-    BACKENDS[operation][name] = UserBackend(function, kernels)
-    backends = {known: name for known, taken in user_backends() if taken == name}
-    PRESETS[name] = Preset("registered with register_backend", backends)
+    try:
+        re.compile(kernels or "")
+    except (re.error, TypeError):
+        raise UsageError(f"kernels takes a regular expression, unlike {kernels!r}") from None
+    set_backend(name, operation, UserBackend(function, kernels))
+
+
+def set_backend(name: str, operation: str, backend: UserBackend | None) -> None:
+    """None removes it. The variant `name` runs every operation that has a backend so named."""
+    if backend:
+        BACKENDS[operation][name] = backend
+    else:
+        del BACKENDS[operation][name]
+    if backends := {known: name for known, taken in user_backends() if taken == name}:
+        PRESETS[name] = Preset("registered with register_backend", backends)
+    else:
+        del PRESETS[name]
+
+
+def with_registered(defaults: tuple[str, ...]) -> tuple[str, ...]:
+    """A layer's default variants, and the registered ones for the operations that those switch."""
+    switched = {op for name in defaults if name in PRESETS for op in PRESETS[name].backends}
+    return *defaults, *(name for operation, name in user_backends() if operation in switched)
 
 
 def user_backends() -> dict[tuple[str, str], UserBackend]:

@@ -6,9 +6,18 @@ from layerprof.results.row import FAILURES, Row, Status
 from layerprof.spec.case import Case, Settings
 from layerprof.spec.messages import Job, LoadBackends
 from layerprof.spec.variants import PRESETS, Variant, parse_variant
+from layerprof.sweep.plugins import opening
 from layerprof.sweep.process import WorkerLost
 from layerprof.sweep.request import Sweep
 from layerprof.sweep.running import open_station
+from layerprof.sweep.sanitizing import (
+    CASE,
+    HOW_TO_GET_IT,
+    TOOL,
+    covering_variants,
+    find_sanitizer,
+    sanitize,
+)
 from layerprof.sweep.station import Station
 
 _GPU_LENGTH = 256  # long enough that no library falls back to PyTorch
@@ -41,9 +50,33 @@ def _finding(row: Row, does_not_load: str | None) -> str:
     return f"{row.status}: {'. Also, '.join(causes)}"
 
 
-def examine(device: str | None) -> tuple[str, bool]:
+def _sanitized(station: Station, sweep: Sweep) -> tuple[dict[str, str], bool]:
+    """What compute-sanitizer finds in each backend, and whether that is nothing."""
+    if not (tool := find_sanitizer()):
+        return {TOOL: f"unavailable: it is not installed; {HOW_TO_GET_IT}"}, True
+    if station.ready.no_gpu:
+        return {TOOL: f"unavailable: it {station.ready.no_gpu}"}, True
+    # An ordinary run comes first. It shows which kernels launch at this length, and leaves them
+    # compiled and tuned, which under the sanitizer would take very long.
+    variants = covering_variants()
+    rows = _launch(station, CASE, variants)
+    present = [v for v, row in zip(variants, rows, strict=True) if row.status != Status.UNAVAILABLE]
+    request = opening(next(iter(sweep.devices), None), wants_boltz=False)
+    found = sanitize(tool, request, CASE, present, sweep.timeout)
+    findings = {}
+    for row in rows:
+        said = [found[row.variant].text] if row.variant in found else []
+        said += [_finding(row, None)] * (row.status != Status.OK)
+        findings[row.variant] = "; ".join(said)
+    failed = any(row.status in FAILURES for row in rows)
+    return findings, not failed and all(finding.clean for finding in found.values())
+
+
+def examine(
+    device: str | None, sanitizing: bool = False, plugins: list[str] | None = None
+) -> tuple[str, bool]:
     """The report, and whether everything that is installed and has a device to run on works."""
-    sweep = Sweep.from_flags("pairformer", {"device": device})
+    sweep = Sweep.from_flags("pairformer", {"device": device, "plugin": plugins})
     with open_station(sweep, next(iter(sweep.devices), None)) as station:
         ready = station.ready
         seq = _CPU_LENGTH if ready.no_gpu else _GPU_LENGTH
@@ -56,8 +89,11 @@ def examine(device: str | None) -> tuple[str, bool]:
         small = Case(layer="layerprof.layers.smoke:gate", seq=seq)
         modified = [Variant("torch", compile=True), Variant("torch", graph=True)]
         rows += _launch(station, small, modified)
+        sanitized, clean = _sanitized(station, sweep) if sanitizing else ({}, True)
     findings = {row.variant: _finding(row, causes.get(row.variant)) for row in rows}
     broken = [cause for cause in causes.values() if cause and "is not installed" not in cause]
     healthy = not any(row.status in FAILURES for row in rows) and not (broken and not ready.no_gpu)
     sections = {"This machine": _machine(ready), f"A training step at N={seq}": findings}
-    return "\n\n".join(definitions(*section) for section in sections.items()), healthy
+    if sanitizing:
+        sections[f"Under {TOOL}, at N={CASE.seq}"] = sanitized
+    return "\n\n".join(definitions(*section) for section in sections.items()), healthy and clean

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
@@ -34,7 +34,7 @@ class WorkerLost(Exception):
 class WorkerProcess:
     """A fresh interpreter, not a fork, so the caller's script and CUDA state play no part."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, launcher: Sequence[str] = ()) -> None:
         self._timeout = timeout
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  closed in close()
         self._activity = Activity(None, "starting", 0)
@@ -43,7 +43,7 @@ class WorkerProcess:
         lifeline, self._lifeline = os.pipe()
         path = os.pathsep.join(filter(None, sys.path))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "layerprof.worker", str(theirs.fileno())],
+            [*launcher, sys.executable, "-P", "-u", "-m", "layerprof.worker", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -110,6 +110,12 @@ class WorkerProcess:
         if cause.startswith("the worker") and len(self.printed) > before:
             cause += f", after printing: {self.printed[-1][1].strip()[:200]}"
         return WorkerLost(status, cause, activity)
+
+    def finish(self) -> None:
+        """Lets the worker exit by itself, so that its launcher can write a last report."""
+        self._connection.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(self._timeout)
 
     def kill(self) -> None:
         """Safe to call from another thread, to end an `ask` that is waiting."""

@@ -1,6 +1,5 @@
 """One device and its worker, which is restarted after a fault so that a fault costs one row."""
 
-import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -8,9 +7,9 @@ from typing import Any, Self
 from layerprof.results.ready import Ready
 from layerprof.results.row import Row, Status, unmeasured
 from layerprof.spec.case import Case
-from layerprof.spec.errors import CannotStart, UsageError, describe
-from layerprof.spec.messages import Activity, Describe, Description, Job, Open
-from layerprof.spec.variants import user_backends
+from layerprof.spec.errors import CannotStart
+from layerprof.spec.messages import Activity, Describe, Description, Job
+from layerprof.sweep.plugins import opening
 from layerprof.sweep.process import WorkerLost, WorkerProcess
 
 _MOST_WARNINGS = 20
@@ -20,23 +19,9 @@ class Stopped(Exception):
     """The run was stopped from outside, so the worker's death is no finding."""
 
 
-def _pickled_backends() -> bytes:
-    if not (backends := user_backends()):
-        return b""
-    import cloudpickle
-
-    try:
-        return cloudpickle.dumps(backends)
-    except (pickle.PicklingError, TypeError) as error:
-        raise UsageError(
-            f"a registered backend cannot be sent to the worker ({describe(error)}); define it in "
-            "a module that can be imported"
-        ) from error
-
-
 class Station:
     def __init__(self, device: str | None, timeout: float, wants_boltz: bool) -> None:
-        self._opening = Open(device, wants_boltz, _pickled_backends())
+        self._opening = opening(device, wants_boltz)
         self._timeout = timeout
         self._worker: WorkerProcess | None = WorkerProcess(timeout)  # imports while we plan
         self._ready: Ready | None = None
