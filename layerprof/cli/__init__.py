@@ -6,11 +6,12 @@ import sys
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from layerprof import __version__
-from layerprof.cli import profile, saved
+from layerprof.cli import profile, saved, sweeps
 from layerprof.report.formats import printable
 from layerprof.results.files import WriteError
 from layerprof.spec.catalogue import LAYERS
 from layerprof.spec.errors import CannotStart, UsageError, describe, spelling, unknown
+from layerprof.sweep.sbatch import ClusterError
 
 app = App(
     name="layerprof",
@@ -22,6 +23,8 @@ app = App(
     result_action="return_value",
 )
 app.default(profile.profile)
+app.command(sweeps.sweep)
+app.command(sweeps.fit)
 app.command(profile.list_catalogue, name="list")
 app.command(profile.doctor)
 app.command(saved.compare)
@@ -54,11 +57,12 @@ def run_command(arguments: list[str]) -> int:
         return _fail(" ".join(str(error).split()), 2)
     except UsageError as error:
         return _fail(describe(error), 2)
-    except (WriteError, CannotStart) as error:
+    except (WriteError, CannotStart, ClusterError) as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT)
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run_command(sys.argv[1:]))

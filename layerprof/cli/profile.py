@@ -20,7 +20,7 @@ def given(flags: Flags | None) -> dict[str, object]:
 def run_and_print(sweep: "Sweep") -> int:
     from layerprof.report.formats import FORMATS
     from layerprof.results.row import exit_code
-    from layerprof.sweep.running import execute
+    from layerprof.sweep.execution import execute
 
     render = FORMATS[sweep.format]
     rows = execute(sweep, lambda finished: print(render(finished)))
@@ -46,14 +46,18 @@ def list_catalogue() -> None:
     print(catalogue_text())
 
 
-def doctor(*, device: str | None = None) -> int:
+def doctor(
+    *, device: str | None = None, sanitize: bool = False, plugin: list[str] | None = None
+) -> int:
     """Show what works on this machine, and the fix for what does not.
 
     Args:
         device: cuda, cuda:N or cpu. Default: a GPU if there is one.
+        sanitize: Also run a small, unaligned case of each backend under compute-sanitizer.
+        plugin: Python files that call layerprof.register_backend; theirs are examined too.
     """
     from layerprof.sweep.doctor import examine
 
-    text, healthy = examine(device)
+    text, healthy = examine(device, sanitize, plugin)
     print(text)
     return int(not healthy)

@@ -7,9 +7,9 @@ from typing import Any
 from layerprof.report.results import Results
 from layerprof.results.row import exit_code
 from layerprof.spec.errors import RunReached
+from layerprof.sweep.execution import execute
 from layerprof.sweep.process import IN_WORKER
 from layerprof.sweep.request import Sweep
-from layerprof.sweep.running import execute
 
 
 def run(layer: str | Sequence[str], **flags: Any) -> Results:

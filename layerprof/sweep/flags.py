@@ -21,6 +21,10 @@ class Flags:
     """The layer's options, as KEY=VALUE[,VALUE...]; `layerprof list` shows them."""
     source: list[str] | None = None
     """boltz (the installed classes; the default where it loads) or builtin."""
+    weights: list[str] | None = None
+    """A Boltz checkpoint, state dict or safetensors file; --set block=I picks the block."""
+    plugin: list[str] | None = None
+    """Python files that call layerprof.register_backend."""
     device: list[str] | None = None
     """cuda, cuda:N or cpu. Several GPUs share the cases. Default: a GPU if there is one."""
     compile: bool | None = None
@@ -53,3 +57,9 @@ class Flags:
     """Seeds weights, inputs and the order of rounds. Default: 0."""
     label: str | None = None
     """A name for this run, stored with each row."""
+    slurm: bool | None = None
+    """Measure in a Slurm job array, and merge its rows into the --out file."""
+    sbatch: list[str] | None = None
+    """Options for those jobs, as in partition=gpu time=2:00:00 gres=gpu:h100:1 mem=32G."""
+    slurm_tasks: str | None = None
+    """The size of the array. Default: a task for each series of lengths, up to 16."""

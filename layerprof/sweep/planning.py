@@ -1,13 +1,18 @@
 """Expands a Sweep into jobs: one for each case, holding the variants that are compared."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
+from layerprof.report.cells import grouped
 from layerprof.spec.case import Case
 from layerprof.spec.catalogue import LAYERS, find_layer
+from layerprof.spec.errors import UsageError
 from layerprof.spec.messages import Description, Job
 from layerprof.spec.variants import Variant
 from layerprof.sweep.request import Sweep
+
+# Builds a user's workload, to learn the names of its variants.
+Describer = Callable[[Case], Description | None]
 
 
 def _cases(sweep: Sweep, name: str, on_gpu: bool, has_boltz: bool) -> Iterator[Case]:
@@ -35,9 +40,11 @@ def _cases(sweep: Sweep, name: str, on_gpu: bool, has_boltz: bool) -> Iterator[C
         )
 
 
-def _variants(
-    sweep: Sweep, cases: list[Case], describe: Callable[[Case], Description | None]
-) -> list[Variant]:
+def all_cases(sweep: Sweep, on_gpu: bool, has_boltz: bool) -> list[Case]:
+    return [case for name in sweep.layers for case in _cases(sweep, name, on_gpu, has_boltz)]
+
+
+def _variants(sweep: Sweep, cases: list[Case], describe: Describer) -> list[Variant]:
     name = cases[0].layer
     if name in LAYERS:
         return sweep.catalogue_variants(name)
@@ -47,13 +54,19 @@ def _variants(
     return sweep.variants_of(name, sweep.variants or ("default",), swappable=False)
 
 
-def plan_jobs(
-    sweep: Sweep, on_gpu: bool, has_boltz: bool, describe: Callable[[Case], Description | None]
-) -> list[Job]:
-    """`describe` builds a user's workload, to learn the names of its variants."""
+def jobs_for(sweep: Sweep, cases: Sequence[Case], describe: Describer) -> list[Job]:
+    """The baseline is the first variant throughout, even where it is excluded."""
     jobs = []
-    for name in sweep.layers:
-        cases = list(_cases(sweep, name, on_gpu, has_boltz))
-        variants = tuple(_variants(sweep, cases, describe))
-        jobs += [Job(case, variants, variants[0].name, sweep.settings) for case in cases]
+    for own in grouped(cases, lambda case: case.layer).values():
+        variants = _variants(sweep, own, describe)
+        for case in own:
+            rules = [rule for rule in sweep.exclusions if rule.covers_case(case)]
+            kept = tuple(v for v in variants if not any(rule.covers_variant(v) for rule in rules))
+            jobs += [Job(case, kept, variants[0].name, sweep.settings)] * bool(kept)
+    return jobs
+
+
+def plan_jobs(sweep: Sweep, on_gpu: bool, has_boltz: bool, describe: Describer) -> list[Job]:
+    if not (jobs := jobs_for(sweep, all_cases(sweep, on_gpu, has_boltz), describe)):
+        raise UsageError(f"{sweep.exclusions[0].place}: exclude leaves no case to measure")
     return jobs

@@ -14,7 +14,7 @@ from layerprof.spec.messages import Activity
 
 
 def _name(case: Case) -> str:
-    return printable(f"{case.layer} {case.mode} N={case.seq}")
+    return printable(f"{case.layer} {case.mode}" + f" N={case.seq}" * bool(case.seq))
 
 
 class Progress:

@@ -15,13 +15,17 @@ from layerprof.spec.catalogue import LAYERS, check_together, find_layer
 from layerprof.spec.errors import UsageError, choose, spelling, unknown
 from layerprof.spec.settings import read_settings, text
 from layerprof.spec.values import Value, literal, positive_number, switch, whole_number
-from layerprof.spec.variants import Variant, parse_variants
+from layerprof.spec.variants import Variant, parse_variants, with_registered
+from layerprof.sweep.exclusion import Exclusion
 from layerprof.sweep.flags import Flags
+from layerprof.sweep.plugins import parse_plugin, use_plugins
+from layerprof.sweep.sbatch import Cluster, sbatch_options
 
 Item = TypeVar("Item")
 FLAG_NAMES = tuple(field.name for field in fields(Flags))
 MOST_CASES = 100_000
 _NOT_PART_OF_A_RERUN = ("out", "resume", "overwrite", "format", "trace")
+_WHERE_IT_RAN = ("slurm", "sbatch", "slurm_tasks")
 
 
 def dashed(name: str) -> str:
@@ -65,6 +69,13 @@ def _device(what: str, value: object) -> str:
     return "cuda:0" if name == "cuda" else name
 
 
+def variant_text(what: str, value: object) -> str:
+    """In a config file or in Python, a mix can also be a mapping."""
+    if isinstance(value, Mapping):
+        value = ",".join(f"{operation}={backend}" for operation, backend in value.items())
+    return text(what, value)
+
+
 def assignments(value: object) -> dict[str, list[Any]]:
     """`--set` as `KEY=VALUE[,VALUE...]` texts, as a mapping, or as a list of either."""
     pairs: list[tuple[object, object]] = []
@@ -98,6 +109,8 @@ def parse_options(
                 if spelling(name) == spelling(typed):
                     options[name] = axis(f"--set {name}", values, option.parse)
         if all(layer in LAYERS for layer in parsed):
+            if typed == "weights" and typed not in known:
+                raise UsageError(f"{next(iter(parsed))} has no weights to load")
             choose("option", typed, known)
     return parsed
 
@@ -125,6 +138,8 @@ class Sweep:
     existing: Literal["refuse", "resume", "overwrite"]
     format: str
     command: str
+    cluster: Cluster | None
+    exclusions: tuple[Exclusion, ...] = ()
 
     @classmethod
     def from_flags(cls, layer: object, flags: Mapping[str, Any]) -> "Sweep":
@@ -139,12 +154,23 @@ class Sweep:
             return switch(dashed(name), flags.get(name, False))
 
         layers = axis("layer", layer, parse_layer)
+        use_plugins(values("plugin", parse_plugin))
+        if "variant" in flags:
+            flags["variant"] = values("variant", variant_text)
         options = assignments(flags["set"]) if "set" in flags else {}
+        weights = {"weights": list(values("weights", text))} if "weights" in flags else {}
         existing: list[Any] = [name for name in ("resume", "overwrite") if enabled(name)]
         if len(existing) > 1:
             raise UsageError("--resume and --overwrite contradict each other; choose one")
         if enabled("resume") and "out" not in flags:
             raise UsageError("--resume needs --out, the file to complete")
+        if enabled("slurm") and "out" not in flags:
+            raise UsageError("--slurm needs --out, a file that the cluster's nodes can reach")
+        tasks = flags.get("slurm_tasks")
+        cluster = Cluster(
+            sbatch_options(flags.get("sbatch", [])),
+            None if tasks is None else whole_number("--slurm-tasks", tasks, most=1000),
+        )
         sweep = cls(
             layers=layers,
             lengths=tuple(sorted(values("seq", whole_number))),
@@ -154,7 +180,7 @@ class Sweep:
             batches=values("batch", whole_number),
             masks=values("mask", one_of(MASKS), MASKS[0]),
             sources=values("source", one_of(SOURCES)),
-            options=parse_options(layers, options),
+            options=parse_options(layers, assignments([options, weights])),
             devices=values("device", _device),
             compile=enabled("compile"),
             graph=enabled("cuda_graph"),
@@ -164,13 +190,16 @@ class Sweep:
             out=Path(text("--out", flags["out"])).expanduser() if "out" in flags else None,
             existing=existing[0] if existing else "refuse",
             format=choose("--format", flags.get("format", "table"), FORMATS),
-            command=_command(layers, flags, options),
+            command="; ".join(
+                shlex.join(["layerprof", name, *flag_words(flags)]) for name in layers
+            ),
+            cluster=cluster if enabled("slurm") else None,
         )
         sweep._check()
         return sweep
 
     def variants_of(self, layer: str, own: tuple[str, ...], swappable: bool) -> list[Variant]:
-        texts = self.variants or find_layer(layer).variants or own
+        texts = self.variants or with_registered(find_layer(layer).variants) or own
         return parse_variants(texts, own, swappable, compile=self.compile, graph=self.graph)
 
     def catalogue_variants(self, layer: str) -> list[Variant]:
@@ -214,18 +243,17 @@ class Sweep:
                 check_together(LAYERS[name].with_defaults(options))
 
 
-def _command(
-    layers: tuple[str, ...], flags: Mapping[str, Any], options: Mapping[str, list[Any]]
-) -> str:
-    """The command line that measures the same again."""
+def flag_words(flags: Mapping[str, Any]) -> list[str]:
+    """The flags of a command line that measures the same again."""
     words = []
     for name, value in flags.items():
         if name == "set":
+            options = assignments(value)
             words += ["--set", *(f"{k}={','.join(map(str, v))}" for k, v in options.items())]
-        elif name in _NOT_PART_OF_A_RERUN:
+        elif name in _NOT_PART_OF_A_RERUN + _WHERE_IT_RAN:
             continue
         elif Flags.__annotations__[name] == bool | None:
-            words += [dashed(name)] * switch(dashed(name), value)
+            words += [dashed(name) + "=false" * (not switch(dashed(name), value))]
         else:
             words += [dashed(name), *map(str, items(value))]
-    return "; ".join(shlex.join(["layerprof", layer, *words]) for layer in layers)
+    return words

@@ -1,27 +1,21 @@
 """Runs a Sweep on this machine: one worker a device, each taking the next job."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 
-from layerprof.results.files import ResultsFile
 from layerprof.results.row import Row
+from layerprof.spec.case import Case
 from layerprof.spec.catalogue import find_layer
 from layerprof.spec.messages import Job
 from layerprof.sweep.host_budget import HostBudget
 from layerprof.sweep.ledger import Ledger
-from layerprof.sweep.planning import plan_jobs
+from layerprof.sweep.planning import jobs_for, plan_jobs
 from layerprof.sweep.progress import Progress
 from layerprof.sweep.request import Sweep
 from layerprof.sweep.station import Station, Stopped
-
-
-@contextmanager
-def open_ledger(sweep: Sweep) -> Iterator[Ledger]:
-    with ExitStack() as stack:
-        file = stack.enter_context(ResultsFile(sweep.out, sweep.existing)) if sweep.out else None
-        yield Ledger(file, sweep.command)
 
 
 def open_station(sweep: Sweep, device: str | None) -> Station:
@@ -38,9 +32,18 @@ def job_runner(station: Station, ledger: Ledger) -> Callable[[Job], None]:
     """A function that measures what a job still lacks, and records it."""
     measure = HostBudget(station.measure).measure if station.ready.no_gpu else station.measure
 
+    def attempt(job: Job) -> list[Row]:
+        if job.companions and ledger.failed_before(job):
+            # One step without the baseline shows whether timing it again would serve anything.
+            alone = tuple(v for v in job.variants if v not in job.companions)
+            rows = station.measure(replace(job, variants=alone, companions=frozenset(), seconds=0))
+            if not any(row.step_ms for row in rows):
+                return rows
+        return measure(job)
+
     def run(job: Job) -> None:
         rest, rows = ledger.what_remains(job)
-        rows += measure(rest) if rest else []
+        rows += attempt(rest) if rest else []
         order = [variant.name for variant in job.variants]
         for row in rows:
             row.environment, row.baseline = station.ready.environment, job.baseline
@@ -68,7 +71,7 @@ def _next(queue: deque[Job]) -> Job | None:
 def _share(
     jobs: Sequence[Job], stations: Sequence[Station], ledger: Ledger, progress: Progress
 ) -> None:
-    queue = deque(job for job in jobs if not ledger.is_done(job))
+    queue = deque(job for job in jobs if ledger.lacking(job))
     progress.expect(len(queue))
     with ThreadPoolExecutor(len(stations)) as threads:
         try:
@@ -81,23 +84,15 @@ def _share(
                 station.stop()
 
 
-def run_here(sweep: Sweep, ledger: Ledger) -> None:
+def run_here(sweep: Sweep, ledger: Ledger, cases: Sequence[Case] = ()) -> None:
+    """Measures the sweep, or only `cases` of it."""
     with ExitStack() as stack:
         devices: Sequence[str | None] = sweep.devices or [None]
         stations = [stack.enter_context(open_station(sweep, device)) for device in devices]
         progress = stack.enter_context(Progress())
-        ledger.refuse_to_mix([station.ready.environment for station in stations])
-        _share(plan_on(stations[0], sweep), stations, ledger, progress)
-
-
-def execute(sweep: Sweep, if_cut_short: Callable[[list[Row]], None]) -> list[Row]:
-    """Every row, resumed ones too. Whatever ends the run early, the finished ones are handed on."""
-    with open_ledger(sweep) as ledger:
-        resumed = len(ledger.rows)
-        try:
-            run_here(sweep, ledger)
-        except BaseException:
-            if len(ledger.rows) > resumed:
-                if_cut_short(ledger.rows)
-            raise
-        return ledger.rows
+        ledger.refuse_to_mix([station.ready.environment for station in stations], sweep.out)
+        first = stations[0]
+        jobs = jobs_for(sweep, cases, first.describe) if cases else plan_on(first, sweep)
+        if sweep.existing == "resume":
+            ledger.record([])  # cuts off a half-written line, even if nothing is missing
+        _share(jobs, stations, ledger, progress)

@@ -16,25 +16,32 @@ import torch
 from layerprof.backends.swapping import find_backend, line_up, operations_in
 from layerprof.layers.boltz import boltz_module
 from layerprof.layers.building import build_workload
+from layerprof.layers.weights import WeightsError
+from layerprof.measuring.bench import set_up_bench
 from layerprof.measuring.device import DeviceFault
+from layerprof.measuring.entry import Entry
 from layerprof.measuring.environment import describe_environment
 from layerprof.measuring.session import Session, failure
 from layerprof.measuring.workload import Workload
 from layerprof.results.ready import Ready
-from layerprof.results.row import Row, unmeasured
-from layerprof.spec.case import Case
+from layerprof.results.row import Row, Status, unmeasured
+from layerprof.spec.case import Case, Settings
 from layerprof.spec.errors import Unavailable, UsageError, describe
 from layerprof.spec.messages import (
     Activity,
+    Attempt,
     Describe,
     Description,
+    Exercise,
     Fault,
     Job,
     LoadBackends,
     Open,
     Refusal,
 )
-from layerprof.spec.variants import PRESETS, register_backend
+from layerprof.spec.user_code import import_file
+from layerprof.spec.variants import PRESETS, set_backend
+from layerprof.worker.fitting import try_length
 from layerprof.worker.machine import open_device
 
 
@@ -53,7 +60,9 @@ class Server:
             Open: self._open,
             Describe: self._describe,
             Job: self._measure,
+            Exercise: self._exercise,
             LoadBackends: self._load_backends,
+            Attempt: lambda attempt: try_length(attempt, self),
         }
 
     def serve(self) -> None:
@@ -78,11 +87,13 @@ class Server:
         why_no_boltz = cache(lambda: _why_not(boltz_module) if request.wants_boltz else None)
         self.device, self.no_gpu = open_device(request.device, meanwhile=why_no_boltz)
         try:
+            for plugin in request.plugins:
+                import_file(plugin)
             backends = pickle.loads(request.user_backends) if request.user_backends else {}
         except Exception as error:
             raise UsageError(f"a registered backend does not load: {describe(error)}") from error
         for (operation, name), backend in backends.items():
-            register_backend(name, operation, backend.function, kernels=backend.kernels)
+            set_backend(name, operation, backend)
         gc.freeze()  # later collections then skip the imported modules, and take no time
         gc.enable()
         return Ready(describe_environment(self.device), self.no_gpu, why_no_boltz())
@@ -121,12 +132,24 @@ class Server:
                 self.announce,
                 job.seconds,
             ).run()
-        except DeviceFault:
+        except (DeviceFault, WeightsError):
             raise
         except Exception as error:
             self.device.check_health()
             traceback.print_exception(error, limit=-4)
             return unmeasured(job, *failure(error))
+
+    def _exercise(self, request: Exercise) -> str | None:
+        case = request.case
+        try:
+            workload = self.build(case)
+            (contender,) = line_up(workload, [request.variant], self.no_gpu)
+            row = Row.of(case, request.variant.name, Status.OK, Settings())
+            with set_up_bench(workload, [contender], case, self.device, seed=0) as bench:
+                Entry(contender, row).start(bench)
+        except Exception as error:
+            return describe(error)
+        return None
 
     def _load_backends(self, _: LoadBackends) -> dict[str, str | None]:
         self.announce(None, "loading libraries")
