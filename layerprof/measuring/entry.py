@@ -74,7 +74,8 @@ class Entry:
 
     def _record_compilation(self, compiled: Compiled) -> None:
         row = self.row
-        row.graph_breaks = max(compiled.breaks.total(), compiled.graphs_run - 1, 0)
+        # Dynamo's own count repeats a break for every frame around it.
+        row.graph_breaks = max(compiled.graphs_run - 1, int(bool(compiled.breaks)))
         row.compile_cached = compiled.from_cache
         row.warnings += [f"graph break: {' '.join(why.split())[:300]}" for why in compiled.breaks]
         if not compiled.graphs_run:

@@ -1,7 +1,7 @@
 """Tensors inside tuples, lists, dicts and dataclasses."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ def map_tensors(convert: Callable[[Tensor], Tensor], nested: Any) -> Any:
 def tensors_in(nested: Any) -> list[Tensor]:
     if isinstance(nested, Tensor):
         return [nested]
-    if isinstance(nested, dict):
+    if isinstance(nested, Mapping):
         nested = list(nested.values())
     elif is_dataclass(nested) and not isinstance(nested, type):
         nested = [getattr(nested, field.name) for field in fields(nested)]

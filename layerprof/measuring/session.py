@@ -25,6 +25,7 @@ from layerprof.measuring.sampling import Spans, sample_rounds
 from layerprof.measuring.step import Bench, GraphedStep
 from layerprof.measuring.trace import detach_profiler, trace_step
 from layerprof.measuring.workload import Function, Workload
+from layerprof.results.files import collection_paused
 from layerprof.results.row import Row, Status
 from layerprof.results.speedup import record_overhead, record_payback, record_speedup
 from layerprof.spec.case import EFFORTS, Case, Settings
@@ -245,7 +246,7 @@ class Session:
             return number > 1 or self.device.reserved() == reserved
 
         timers = {entry: partial(self._time, entry) for entry in self._alive(companions=True)}
-        with _without_garbage_collection():
+        with collection_paused():  # it would be charged to whichever variant was running
             samples, reason = sample_rounds(timers, effort, self.settings.seed, after_round)
         rounds_id = uuid.uuid4().hex[:12]
         for entry, spans in samples.items():
@@ -287,15 +288,3 @@ class Session:
                 record_payback(row, rows[variant.uncompiled])
             if (bare := self.workload.bare_form(variant)) in rows:
                 record_overhead(row, rows[bare])
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A collection inside a step would be charged to whichever variant was running."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -3,7 +3,8 @@
 import gc
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -52,9 +53,14 @@ def _mark() -> None:
         pass
 
 
-def _session(device: Device) -> Any:
+@contextmanager
+def _session(device: Device) -> Iterator[Any]:
     use_device = "cuda" if device.type == "cuda" else None
-    return profile(use_device=use_device, use_kineto=True, profile_memory=True)
+    with (
+        patch.dict(os.environ, {"KINETO_LOG_LEVEL": "6", **os.environ}),  # or it logs each start
+        profile(use_device=use_device, use_kineto=True, profile_memory=True) as profiler,
+    ):
+        yield profiler
 
 
 def trace_step(step: Step | GraphedStep, device: Device) -> Trace:

@@ -1,5 +1,6 @@
 """Numbers and names as they are written in every table and sentence."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -50,7 +51,17 @@ def speedup_cell(row: Row) -> str:
     if row.speedup_low is None or row.speedup_high is None:
         return f"{row.speedup:.2f}x ±?"
     reach = max(row.speedup - row.speedup_low, row.speedup_high - row.speedup, 0.01)
+    if reach > 0.2 * row.speedup:  # too lopsided for one number
+        return f"{row.speedup:.2f}x ({row.speedup_low:.2g}-{row.speedup_high:.2g})"
     return f"{row.speedup:.2f}x ±{reach:.2f}"
+
+
+def kernel_name(name: str) -> str:
+    """Without its return type, namespaces and arguments; a generic kernel goes by its functor."""
+    if not name.startswith("void "):
+        return name
+    words = re.findall(r"([A-Za-z]\w*)[<(]", name.replace("(anonymous namespace)", ""))
+    return next((word for word in words if not re.search("elementwise|gpu_kernel", word)), name)
 
 
 def case_title(row: Row) -> str:

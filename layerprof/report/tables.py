@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from layerprof.report.cells import (
     at_lengths,
     by_series,
+    kernel_name,
     number,
     relative_error,
     series_title,
@@ -66,7 +67,7 @@ def _part_cells(part: Part) -> dict[str, str]:
         "TFLOP/s": number(part.tflops),
         "GB/s": number(part.gb_per_s),
         "x floor": f"{part.total_ms / part.floor_ms:.1f}" if part.floor_ms else "",
-        "top kernel": part.kernels[0].name[:24] if part.kernels else "",
+        "top kernel": kernel_name(part.kernels[0].name)[:24] if part.kernels else "",
     }
 
 

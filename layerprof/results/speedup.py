@@ -10,8 +10,9 @@ def speedup(row: Row, over: Row) -> Interval | None:
     """How many times as fast `row` is, from paired rounds where the two shared them."""
     if row.samples is None or over.samples is None:
         return None
-    paired = row.samples.rounds_id == over.samples.rounds_id
-    return (paired_ratio if paired else unpaired_ratio)(over.samples.step_ms, row.samples.step_ms)
+    ours, theirs = row.samples, over.samples
+    paired = (ours.rounds_id, len(ours.step_ms)) == (theirs.rounds_id, len(theirs.step_ms))
+    return (paired_ratio if paired else unpaired_ratio)(theirs.step_ms, ours.step_ms)
 
 
 def record_speedup(row: Row, baseline: Row) -> None:

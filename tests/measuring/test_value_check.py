@@ -1,0 +1,155 @@
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import layerprof
+from layerprof import Workload
+
+planted = runpy.run_path(Path(__file__).parents[2] / "scripts" / "planted.py")["planted"]
+
+
+def statuses(target, *inputs, **flags):
+    rows = layerprof.measure(target, *inputs, effort="quick", **flags)
+    return {row.variant: row.status for row in rows}
+
+
+def only_row(target, *inputs, **flags):
+    return layerprof.measure(target, *inputs, effort="quick", **flags)[-1]
+
+
+class Residual(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.inner = nn.Linear(64, 64)
+        self.drop = nn.Dropout(dropout)
+        self.outer = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return x + self.outer(self.drop(self.inner(x).tanh()))
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(48, 64)
+
+
+@pytest.mark.parametrize(("mode", "gradient"), [("train", "inaccurate"), ("infer", "ok")])
+def test_three_percent_in_one_sub_layer_of_a_block_is_caught(mode, gradient):
+    assert statuses(planted(16, "cpu", "builtin"), mode=mode) == {
+        "plain": "ok",
+        "copy": "ok",
+        "wrong-value": "inaccurate",
+        "wrong-gradient": gradient,
+    }
+
+
+def test_a_wrong_variant_is_never_named_fastest(x):
+    def slow(x):
+        return sum(x.sin() for _ in range(200)) / 200
+
+    results = layerprof.measure({"right": slow, "wrong": torch.cos}, x, precision="fp32")
+    assert results[1].status == "inaccurate"
+    assert "right is fastest" in repr(results)
+
+
+def test_the_update_is_judged_and_not_the_residual_stream(x):
+    variants = {"right": lambda x: x + 1e-2 * x.sin(), "wrong": lambda x: x + 1.1e-2 * x.sin()}
+    row = only_row(variants, x, mode="infer")
+    assert row.status == "inaccurate"
+    assert row.error == pytest.approx(0.1, rel=0.01)
+
+
+@pytest.mark.parametrize("mode", ["train", "infer"])
+def test_a_freshly_initialised_boltz_layer_is_unchecked_until_randomized(mode):
+    pairformer = pytest.importorskip("boltz.model.layers.pairformer")
+    layer = pairformer.PairformerLayer(32, 16, num_heads=2, v2=True)
+    inputs = torch.randn(1, 8, 32), torch.randn(1, 8, 8, 16), torch.ones(1, 8), torch.ones(1, 8, 8)
+    fresh = only_row(layer, *inputs, mode=mode)
+    assert (fresh.status, fresh.error) == ("unchecked", None)
+    assert "randomize" in fresh.detail
+    assert only_row(layerprof.randomize(layer), *inputs, mode=mode).status == "ok"
+
+
+def test_dropout_is_off_for_the_check_and_on_for_the_timing(x):
+    module, rates = Residual(dropout=0.5), set()
+    module.drop.register_forward_hook(lambda drop, *_: rates.add((drop.p, drop.training)))
+    other = copy.deepcopy(module)
+    other.register_forward_pre_hook(lambda *_: torch.rand(3).sum().item() and None)
+    assert statuses({"a": module, "b": other}, x) == {"a": "ok", "b": "ok"}
+    assert rates == {(0.0, True), (0.5, True)}
+    assert module.drop.p == 0.5
+
+
+def test_randomness_that_cannot_be_switched_off_is_not_called_wrong(x):
+    def noisy(x):
+        return x * torch.rand_like(x)
+
+    def also_noisy(x):
+        return x * (1 - torch.rand_like(x))
+
+    assert statuses({"a": noisy, "b": also_noisy}, x)["b"] == "unchecked"
+
+
+def test_a_forgotten_gradient_is_wrong(x):
+    module = Residual()
+    frozen = lambda x: x + module.outer(module.inner(x).tanh().detach())  # noqa: E731
+    assert statuses({"a": module, "b": frozen}, x)["b"] == "inaccurate"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "detail"),
+    [
+        (lambda x: x.sin()[1:], "has shape (47, 64)"),
+        (lambda x: x.sin() / (x > -2), "not finite"),
+        (lambda x: None, "missing"),
+    ],
+)
+def test_malformed_outputs_are_named(x, wrong, detail):
+    row = only_row({"a": torch.sin, "b": wrong}, x, mode="infer")
+    assert row.status == "inaccurate"
+    assert detail in row.detail
+
+
+def test_masked_positions_may_hold_anything_and_are_counted(x):
+    real = torch.arange(48) < 40
+    variants = {"a": torch.sin, "b": lambda x: x.sin().masked_fill(~real[:, None], torch.nan)}
+    row = only_row(Workload(variants, (x,), output_mask=real))
+    assert (row.status, row.nonfinite) == ("ok", 8 * 64)
+
+
+def test_each_variant_can_have_its_own_reference(x):
+    variants = {"sin": torch.sin, "cos": torch.cos, "tan": torch.tanh}
+    references = {"cos": lambda x: (x + torch.pi / 2).sin(), "tan": torch.tan}
+    found = statuses(Workload(variants, (x,), reference=references))
+    assert found == {"sin": "ok", "cos": "ok", "tan": "inaccurate"}
+
+
+def test_different_weights_are_named_as_the_cause(x):
+    assert (
+        "weights are not the reference's" in only_row({"a": Residual(), "b": Residual()}, x).detail
+    )
+
+
+def test_a_reference_that_does_not_fit_leaves_the_row_measured(x):
+    def too_large(x):
+        raise torch.OutOfMemoryError
+
+    row = only_row(Workload({"a": torch.sin}, (x,), reference=too_large))
+    assert (row.status, row.detail) == ("unchecked", "the fp32 reference did not fit")
+    assert row.step_ms > 0
+
+
+def test_values_are_checked_after_compiling(x):
+    module = Residual(dropout=0.5)
+
+    def miscompiled(x):
+        return module(x) * (1.05 if torch.compiler.is_compiling() else 1)
+
+    variants = {"a": module, "b": miscompiled}
+    found = statuses(variants, x, variant=["b", "a+compile", "b+compile"], precision="fp32")
+    assert found == {"b": "ok", "a+compile": "ok", "b+compile": "inaccurate"}
