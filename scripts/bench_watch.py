@@ -203,7 +203,10 @@ def accuracy(model, step):
         row = rows[f"layers.*.{name}"]
         watched = row.total_ms / row.calls
         what = f"{name} {watched:.3f} ms, alone {alone:.3f} ms"
-        errors.append((what, watched / alone - 1, LAYER_ERROR))
+        if name == "pre_norm_s":  # not a sub-layer, but it shows how finely events resolve
+            print(f"  {what}")
+        else:
+            errors.append((what, watched / alone - 1, LAYER_ERROR))
     return errors
 
 

@@ -157,8 +157,12 @@ class Recorder:
 
     @never_compiled
     def _backward_ended(self, owner: Owner) -> None:
-        if self.is_recording:
-            self.timeline.hand_to(owner)
+        if not self.is_recording:
+            return
+        if owner == NOBODY:  # the outermost backward, which leaves the host furthest ahead
+            self.timeline.hand_to(BOOKKEEPING)
+            self.timeline.read_ahead()
+        self.timeline.hand_to(owner)
 
     def stop(self) -> None:
         if self.is_recording:

@@ -75,6 +75,11 @@ class Sampler:
             recorder.length = length or recorder.length
             self._unread.append((self.steps, recorder))
             self._samples += 1
+            self._report.labels = [
+                Label(it.name, it.folded, it.is_leaf, it.compiled)
+                for it in self._targets
+                if it.shown
+            ]
             if recorder.overflowed:
                 self._report.note("A step was too long to record, and only its start counts.")
         self.steps += 1
@@ -101,11 +106,6 @@ class Sampler:
         while self._unread and (wait or self._unread[0][1].timeline.is_readable()):
             step, recorder = self._unread.popleft()
             sample = recorder.read()
-            self._report.labels = [
-                Label(it.name, it.folded, it.is_leaf, it.compiled)
-                for it in self._targets
-                if it.shown
-            ]
             if self.on_sample:
                 self.on_sample(step, sample)
             self._report.add(sample)

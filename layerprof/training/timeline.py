@@ -1,6 +1,7 @@
 """A step cut into stretches, each with one owner. Marking a cut never waits for the device."""
 
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from enum import IntEnum
 from functools import partial
@@ -38,6 +39,10 @@ class HostClock:
     def gaps_ms(self, stamps: list[Any]) -> list[float]:
         return [1e3 * (end - start) for start, end in pairwise(stamps)]
 
+    def early_gaps_ms(self, stamps: list[Any]) -> list[float]:
+        """The first gaps, as many as can be read while the device is busy with later work."""
+        return []
+
 
 class EventClock(HostClock):
     """Stamps are CUDA events, which are used again once they have been read."""
@@ -59,15 +64,26 @@ class EventClock(HostClock):
     def has_passed(self, stamp: torch.Event) -> bool:
         return not self._is_capturing() and stamp.query()
 
+    def _read(self, stamps: list[torch.Event]) -> list[float]:
+        """Raises if one has not passed yet, maybe on another stream than the last."""
+        gaps = [start.elapsed_time(end) for start, end in pairwise(stamps)]
+        self._spare += stamps[:-1]
+        return [gap if gap > 0 else 0.0 for gap in gaps]
+
     def gaps_ms(self, stamps: list[torch.Event]) -> list[float]:
         try:
-            gaps = [start.elapsed_time(end) for start, end in pairwise(stamps)]
-        except RuntimeError:  # one has not passed yet, maybe on another stream than the last
+            return self._read(stamps)
+        except RuntimeError:
             for stamp in stamps:
                 stamp.synchronize()
-            gaps = [start.elapsed_time(end) for start, end in pairwise(stamps)]
-        self._spare += stamps
-        return [gap if gap > 0 else 0.0 for gap in gaps]
+            return self._read(stamps)
+
+    def early_gaps_ms(self, stamps: list[torch.Event]) -> list[float]:
+        passed = bisect_left(stamps, True, key=lambda stamp: not self.has_passed(stamp))
+        try:
+            return self._read(stamps[:passed])
+        except RuntimeError:
+            return []
 
 
 class Timeline:
@@ -76,10 +92,11 @@ class Timeline:
         self.owner = NOBODY
         self._stamps: list[Any] = []
         self._owners: list[Owner] = []
+        self._gaps: list[float] = []  # of the first owners, whose stamps are gone
         self.mark()
 
     def __len__(self) -> int:
-        return len(self._stamps)
+        return len(self._owners)
 
     def mark(self) -> None:
         if (stamp := self.clock.stamp()) is not None:
@@ -94,11 +111,18 @@ class Timeline:
     def is_readable(self) -> bool:
         return not self._stamps or self.clock.has_passed(self._stamps[-1])
 
+    def read_ahead(self) -> None:
+        """Reads what has passed. It costs nothing while the device still has work queued."""
+        gaps = self.clock.early_gaps_ms(self._stamps)
+        self._gaps += gaps
+        del self._stamps[: len(gaps)]
+
     def read(self) -> dict[Owner, float]:
         """Milliseconds by owner. Waits for the device unless `is_readable`, and works once."""
         spent: dict[Owner, float] = defaultdict(float)
-        for owner, gap in zip(self._owners, self.clock.gaps_ms(self._stamps), strict=False):
+        gaps = self._gaps + self.clock.gaps_ms(self._stamps)
+        for owner, gap in zip(self._owners, gaps, strict=False):
             spent[owner] += gap
         spent.pop(BOOKKEEPING, None)
-        self._stamps, self._owners = [], []
+        self._stamps, self._owners, self._gaps = [], [], []
         return spent
