@@ -1,7 +1,8 @@
 """flash-linear-attention's chunked kernels beside causal flash attention."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from layerprof.measuring.precision import PRECISIONS
 from layerprof.measuring.workload import Cost, Function, Traits, Workload
 from layerprof.spec.errors import Unavailable
 
+Shape = tuple[int, int, int, int]  # [B, N, H, D]
 # The references walk token by token. Two and a half chunks of 64 still cover the state that one
 # chunk hands to the next, and a ragged end.
 _CHECKED_LENGTH, _CHECKED_BATCH = 160, 2
@@ -97,22 +99,21 @@ KERNELS = {
 }
 
 
-def random_inputs(
-    shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device
+def _draw(
+    names: Collection[str], shape: Shape, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Tensor]:
-    """Everything that any variant takes, in the ranges that keep each recurrence stable."""
+    """The named inputs, in the ranges that keep each recurrence stable."""
     noise = partial(torch.randn, dtype=dtype, device=device)
-    erased = normalize(noise(shape), dim=-1)
-    return {
-        "q": noise(shape),
-        "k": noise(shape),
-        "v": noise(shape),
+    inputs = {name: noise(shape) for name in "qkv"}
+    if "log_decay" in names:
         # A tenth is forgotten at each token, so the state matters well into the next chunk.
-        "log_decay": -0.6 * (noise(shape) - 2).sigmoid(),
-        "bonus": noise(shape[2:]),
-        "a": -erased,
-        "b": erased * noise(shape).sigmoid(),
-    }
+        inputs["log_decay"] = -0.6 * (noise(shape) - 2).sigmoid()
+    if "bonus" in names:
+        inputs["bonus"] = noise(shape[2:])
+    if "a" in names:
+        inputs["a"] = normalize(noise(shape), dim=-1)
+        inputs["b"] = -inputs["a"] * noise(shape).sigmoid()
+    return inputs
 
 
 def _parameters(function: Function) -> list[str]:
@@ -120,7 +121,7 @@ def _parameters(function: Function) -> list[str]:
 
 
 def _given_its_own(function: Function) -> Function:
-    """Takes all the inputs, and passes on those that `function` names."""
+    """Takes a dict of inputs, and passes on those that `function` names."""
     names = _parameters(function)
     return lambda inputs: function(*[inputs[name] for name in names])
 
@@ -134,32 +135,40 @@ def _load(kernel: Kernel, q: Tensor) -> None:
         require(*kernel.library)
 
 
-def _traits(name: str, kernel: Kernel, inputs: dict[str, Tensor]) -> Traits:
-    q = inputs["q"]
-    batch, seq, heads, head_dim = q.shape
+def _cost(kernel: Kernel, shape: Shape, dtype: torch.dtype) -> Cost:
+    batch, seq, heads, head_dim = shape
     multiply_adds = batch * seq * heads * kernel.computes.multiply_adds(seq, head_dim)
-    moved = q.nbytes + sum(inputs[used].nbytes for used in _parameters(kernel.call))
-    return Traits(
-        computes=kernel.computes.name,
-        cost=Cost(2 * multiply_adds, moved),
-        proofs=(Proof(name, kernel.launches, f"no kernel's name matches {kernel.launches!r}"),),
-        load=partial(_load, kernel, q),
-        needs_gpu=kernel.library is not None,
-    )
+    sizes = [shape[2:] if name == "bonus" else shape for name in _parameters(kernel.call)]
+    return Cost(2 * multiply_adds, sum(map(math.prod, [*sizes, shape])) * dtype.itemsize)
 
 
 def linear_attention(
     seq: int, *, batch: int, precision: str, device: torch.device, heads: int, head_dim: int
 ) -> Workload:
     # Under autocast too the inputs have 16 bits, since in a model they come from projections.
-    draw = partial(random_inputs, dtype=PRECISIONS[precision].compute, device=device)
-    inputs = draw((batch, seq, heads, head_dim))
-    checked = min(batch, _CHECKED_BATCH), min(seq, _CHECKED_LENGTH), heads, head_dim
+    dtype, shape = PRECISIONS[precision].compute, (batch, seq, heads, head_dim)
+
+    def inputs_for(variants: Iterable[str], shape: Shape = shape) -> tuple[dict[str, Tensor]]:
+        names = {name for variant in variants for name in _parameters(KERNELS[variant].call)}
+        return (_draw(names, shape, dtype, device),)
+
+    short = inputs_for(KERNELS, (min(batch, _CHECKED_BATCH), min(seq, _CHECKED_LENGTH), *shape[2:]))
+    traits = {
+        name: Traits(
+            computes=kernel.computes.name,
+            cost=_cost(kernel, shape, dtype),
+            proofs=(Proof(name, kernel.launches, f"no kernel's name matches {kernel.launches!r}"),),
+            load=partial(_load, kernel, short[0]["q"]),
+            needs_gpu=kernel.library is not None,
+        )
+        for name, kernel in KERNELS.items()
+    }
     return Workload(
         variants={name: _given_its_own(kernel.call) for name, kernel in KERNELS.items()},
-        inputs=(inputs,),
+        inputs=short,
+        inputs_for=inputs_for,
+        check_inputs=short,
         reference={name: _given_its_own(k.computes.reference) for name, k in KERNELS.items()},
-        check_inputs=(draw(checked),),
         edits_inputs=False,
-        traits={name: _traits(name, kernel, inputs) for name, kernel in KERNELS.items()},
+        traits=traits,
     )

@@ -39,6 +39,8 @@ def set_up_bench(
     def place(tensor: Tensor) -> Tensor:
         return precision.cast(tensor.to(device.torch))
 
+    running = [c.variant.base for c in contenders if c.function is not None]
+    inputs = workload.inputs_for(running) if workload.inputs_for else workload.inputs
     holdings = holdings_of(workload, contenders)
     with (
         torch.inference_mode(False),
@@ -49,7 +51,7 @@ def set_up_bench(
         holdings.training(train),
     ):
         yield Bench(
-            Arguments(workload.inputs, workload.kwargs, place, train),
+            Arguments(inputs, workload.kwargs, place, train),
             Outputs(workload.output_mask, precision.compute, seed),
             precision,
             train,

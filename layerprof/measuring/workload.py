@@ -53,6 +53,8 @@ class Workload:
         parts: the cost of each sub-module to list in a breakdown, by the last part of its name.
             It covers all the sub-modules of that name.
         check_inputs: smaller inputs on which to check values, where a reference is too slow.
+        inputs_for: makes the inputs in place of `inputs`, given the variants that will run, so
+            that none takes memory unless it is read.
         edits_inputs: false promises that no variant writes to its inputs, which saves a copy.
         traits: by variant name, for those that have any.
     """
@@ -68,6 +70,7 @@ class Workload:
     check_inputs: Sequence[Any] | None = None
     edits_inputs: bool = True
     traits: Mapping[str, Traits] = field(default_factory=dict)
+    inputs_for: Callable[[Sequence[str]], Sequence[Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.variants, Mapping) or not self.variants:

@@ -32,6 +32,7 @@ Autotuner._bench = lambda self, /, *args, **kwargs: [0.0]
 # The interpreter has no bf16.
 case = Case(layer="linear-attention", seq=80, precision="fp16", options={"heads": 1})
 workload = build_workload(case)
+workload.inputs_for = None  # the short inputs serve every variant
 verdicts = {}
 with set_up_bench(workload, [], case, device_for("cpu"), seed=0) as bench:
     for variant in sys.argv[1:]:

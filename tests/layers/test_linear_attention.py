@@ -43,7 +43,7 @@ def test_the_defaults_are_the_published_sizes_on_a_gpu():
     assert [job.case.seq for job in jobs] == [128, 256, 512, 1024, 2048, 4096, 8192, 16384]
     workload = build_workload(jobs[0].case)
     assert [variant.name for variant in jobs[0].variants] == list(workload.variants)
-    q = workload.inputs[0]["q"]
+    q = workload.inputs_for(["flash"])[0]["q"]
     assert (q.shape, q.dtype) == ((8, 128, 64, 64), torch.bfloat16)
 
 
@@ -52,6 +52,19 @@ def test_on_a_cpu_flash_is_checked_and_the_others_say_why_not():
     assert flash.status == "ok" and flash.gradient_error < 1e-5
     assert {row.status for row in others} == {"unavailable"}
     assert all("needs an NVIDIA GPU" in row.detail for row in others)
+
+
+def test_the_timed_inputs_have_full_length_and_are_only_those_that_are_read():
+    workload, seen = small(seq=200, batch=3), set()
+    flash = workload.variants["flash"]
+
+    def watched(inputs):
+        seen.add((*inputs["q"].shape[:2], "log_decay" in inputs))
+        return flash(inputs)
+
+    workload.variants = {**workload.variants, "flash": watched}
+    layerprof.measure(workload, precision="fp32", mode="infer", effort="quick", no_check=True)
+    assert seen == {(3, 200, False)}
 
 
 def test_a_missing_library_costs_only_its_rows(monkeypatch):
@@ -75,7 +88,7 @@ def test_the_real_kernels_match_their_references_in_the_interpreter():
 @pytest.mark.parametrize(("name", "impostor"), list(permutations(FUNCTIONS, 2)))
 def test_no_function_passes_for_another(name, impostor):
     workload = references_as_variants(small(precision="bf16"))
-    workload.variants = {name: workload.reference[impostor]}
+    workload.variants, workload.inputs_for = {name: workload.reference[impostor]}, None
     (row,) = layerprof.measure(workload, precision="bf16", mode="infer", effort="quick")
     assert row.status == "inaccurate"
 
