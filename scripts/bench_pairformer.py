@@ -33,6 +33,7 @@ FASTEST_CUEQ = {
     (384, "train"): 10.6,
     (768, "train"): 53.7,
 }
+TUNED = "cueq-tuned+compile"
 LAYERPROF = [sys.executable, "-m", "layerprof"]
 targets = Targets()
 
@@ -46,13 +47,13 @@ def command(folder: Path, name: str, arguments: str) -> tuple[layerprof.Results,
     return layerprof.load(out), time.perf_counter() - began
 
 
-def warm_caches(runs: list[str]) -> None:
+def warm_caches(_: Path) -> None:
     """Side by side, since compiling is bound by the host."""
+    runs = [f"--variant cueq --seq {seq}" for seq in (128, 384, 768)]
+    runs += [f"--variant {TUNED} --seq {seq} --mode {mode}" for seq, mode in FASTEST_CUEQ]
+    commands = ([*LAYERPROF, "pairformer", *run.split(), "--effort", "quick"] for run in runs)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    started = [
-        subprocess.Popen([*LAYERPROF, *run.split(), "--effort", "quick"], **quiet) for run in runs
-    ]
-    for process in started:
+    for process in [subprocess.Popen(words, **quiet) for words in commands]:
         process.wait()
 
 
@@ -68,20 +69,18 @@ def agreement(folder: Path) -> None:
 
 
 def tuned(folder: Path) -> None:
-    flags = "pairformer --variant cueq-tuned+compile"
-    warm_caches([f"{flags} --seq {seq} --mode {mode}" for seq, mode in FASTEST_CUEQ])
+    flags = f"pairformer --variant {TUNED}"
     rows, _ = command(folder, "tuned", f"{flags} --seq 384 768 --mode train infer")
     for row in rows:
         limit = FASTEST_CUEQ[row.seq, row.mode]
         targets.hold(
             row.status == "ok" and row.graph_breaks == 0 and row.gpu_ms <= 1.03 * limit,
             f"{row.variant} {row.mode} N={row.seq}: {row.gpu_ms or 0:.3g} GPU ms against {limit}, "
-            f"{row.status}, {row.graph_breaks} graph breaks, error {row.error_ratio or 0:.2f}x plain",
+            f"{row.status}, {row.graph_breaks} breaks, error {row.error_ratio or 0:.2f}x plain",
         )
 
 
 def standard(folder: Path) -> None:
-    warm_caches([f"pairformer --seq {seq} --variant cueq" for seq in (128, 256, 384, 512, 768)])
     rows, seconds = command(folder, "standard", "pairformer")
     right = sum(row.status == "ok" for row in rows)
     targets.hold(right == 20 and seconds <= 23, f"{right} of 20 cells ok in {seconds:.1f} s (23)")
@@ -108,13 +107,13 @@ def statuses(folder: Path) -> None:
     rows, _ = command(
         folder,
         "edges",
-        "pairformer --seq 96 4096 --variant cueq torch --mode train infer --set chunk=none --effort quick",
+        "pairformer --seq 96 4096 --variant cueq torch --batch 1 2 --effort quick",
     )
-    found = {(row.variant, row.seq, row.mode): row.status for row in rows}
+    found = {(row.variant, row.seq, row.batch): row.status for row in rows}
     for key, expected in {
-        ("cueq", 96, "train"): "fallback",
-        ("torch", 4096, "train"): "oom",
-        ("torch", 96, "infer"): "ok",  # measured after that
+        ("cueq", 96, 1): "fallback",
+        ("torch", 4096, 1): "oom",
+        ("torch", 96, 2): "ok",  # measured after that
     }.items():
         targets.hold(found.get(key) == expected, f"{key} is {found.get(key)}")
     planted = Path(__file__).with_name("planted.py")
@@ -128,7 +127,7 @@ def statuses(folder: Path) -> None:
         )
         targets.hold(
             row.status == ("inaccurate" if wrong else "ok"),
-            f"{row.variant} {row.mode} N={row.seq} is {row.status}, at {row.error_ratio:.2f}x plain",
+            f"{row.variant} {row.mode} N={row.seq}: {row.status} ({row.error_ratio:.2f}x plain)",
         )
 
 
@@ -141,7 +140,10 @@ def startup(_: Path) -> None:
     targets.hold(median(seconds) < 0.4, f"--help answers in {median(seconds):.2f} s (0.4)")
 
 
-SECTIONS = {run.__name__: run for run in (standard, agreement, tuned, statuses, startup, itself)}
+SECTIONS = {
+    run.__name__: run
+    for run in (warm_caches, standard, agreement, tuned, statuses, startup, itself)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

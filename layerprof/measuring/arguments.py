@@ -8,7 +8,6 @@ from torch import Tensor
 
 from layerprof.measuring.nested import map_tensors, tensors_in
 
-
 _Slot = tuple[int, torch.Size, torch.dtype, torch.device]  # of an output
 
 
