@@ -13,9 +13,7 @@ from layerprof.measuring.contender import Proof
 
 def _core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     # It takes one additive mask, so the bias is repeated for every row and memory grows as N^3.
-    # The mask is as mild as fp16's: backward recomputes the weights from a log-sum-exp, which in a
-    # fully masked row would be so large that its rounding overflows them.
-    keys = mask_bias(mask, torch.float16)
+    keys = mask_bias(mask, torch.float16)  # finite in every dtype
     # The fused kernels need the sum's last dimension dense, and the ending node transposes it.
     additive = bias.contiguous().to(q.dtype) + keys.contiguous().to(q.dtype)
     rows = (tensor.flatten(0, 1) for tensor in (q, k, v, additive))

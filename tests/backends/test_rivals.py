@@ -47,11 +47,22 @@ def test_sdpa_gets_a_dense_mask_from_the_ending_node(monkeypatch):
 
 
 @pytest.mark.parametrize("head_dim", [8, 24])
-def test_trifast_refuses_a_head_width_that_it_cannot_compile(monkeypatch, head_dim):
-    monkeypatch.setitem(sys.modules, "trifast", SimpleNamespace(triangle_attention=None))
+def test_trifast_refuses_a_head_width_that_it_cannot_compile(head_dim):
     features, mask = core_inputs(1, 2, 1, head_dim, seed=0)
     with pytest.raises(Unavailable, match="power of two"):
         trifast._core(*features, mask)
+
+
+def test_trifast_is_called_in_its_own_layout_and_outside_the_compiler(monkeypatch):
+    def as_documented(q, k, v, bias, left_out):  # [B, H, N, N, D], [B, H, N, N] and [B, N, N]
+        assert not torch.compiler.is_compiling()
+        logits = q @ k.mT * q.shape[-1] ** -0.5 + bias[:, :, None]
+        return logits.masked_fill(left_out[:, None, :, None], -1e9).softmax(-1) @ v
+
+    monkeypatch.setitem(sys.modules, "trifast", SimpleNamespace(triangle_attention=as_documented))
+    features, mask = core_inputs(2, 5, 3, 16, seed=0)
+    found = values(torch.compile(trifast._core, backend="eager"), features, mask)
+    torch.testing.assert_close(found, values(plain.attention_core, features, mask))
 
 
 def test_without_trifast_its_row_gives_the_install_command(monkeypatch):
@@ -122,3 +133,10 @@ def test_a_mix_proves_both_of_its_libraries():
     (row,) = on_gpu("pair-block", ["attn=trifast,mul=cueq"], "train", 107, mask="holes")
     assert row.status == "ok", row.detail
     assert sorted(row.kernels) == ["cuEquivariance multiplication", "trifast"]
+
+
+@pytest.mark.gpu
+def test_trifast_runs_inside_a_compiled_layer():
+    pytest.importorskip("trifast")
+    (row,) = on_gpu("triangle-attention", ["trifast+compile"], "train", 107, mask="holes")
+    assert row.status == "ok", row.detail
