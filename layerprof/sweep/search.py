@@ -6,8 +6,8 @@ centred by the curve and cut to the range that the runs so far have left open.
 """
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from layerprof.report.limits import STEP, bracket
 from layerprof.results.row import Status
@@ -19,42 +19,40 @@ LONGEST = 1_000_000
 _STEEPEST = 3.0  # triangle attention's logits
 
 
-class Waste(NamedTuple):
-    """The share of the cap that is lost to fragments when a step fails: a guess, and its spread."""
-
-    usual: float
-    spread: float
-
-
-GPU_WASTE, NO_WASTE = Waste(0.08, 0.05), Waste(0.0, 0.002)
+# The shares of the cap that may be lost to fragments when a step fails. On an H100, Pairformer's
+# variants lost from 1 to 17%.
+Waste = Sequence[float]
+GPU_WASTE: Waste = (0.0, 0.02, 0.05, 0.08, 0.11, 0.14, 0.18)
+NO_WASTE: Waste = (0.0,)
 
 
-def _belief(known: Sequence[Trial], waste: Waste) -> tuple[float, float]:
-    """The centre and the scale of the limit's logarithm."""
+def _belief(known: Sequence[Trial], waste: Waste) -> Callable[[float], float]:
+    """Rises with the chance that the limit is below a length.
 
-    def growing(trial: Trial, total: float) -> float:
-        return max(total - trial.fixed, 1.0)
+    It is a Cauchy distribution for each share of waste, since long tails make the steps grow
+    when the curve has misled.
+    """
 
-    def distance(trial: Trial) -> float:
-        full = growing(trial, trial.room * (1 - waste.usual))
-        return math.log(full / growing(trial, trial.peak or 0))
+    def growing(trial: Trial, total: float | None) -> float:
+        return max((total or 0) - trial.fixed, 1.0)
 
-    near = sorted(known, key=lambda trial: abs(distance(trial)))
+    def reach(trial: Trial, lost: float = 0.0) -> float:
+        return math.log(growing(trial, trial.room * (1 - lost)) / growing(trial, trial.peak))
+
+    nearest, *others = sorted(known, key=lambda trial: abs(reach(trial)))
     # Two lengths close together would show the steps of the curve rather than its slope.
-    apart = [trial for trial in near if abs(math.log(trial.seq / near[0].seq)) > 0.05]
-    pair, reach = [near[0], *apart[:1]], distance(near[0])
-    seen = growth_exponent([t.seq for t in pair], [growing(t, t.peak or 0) for t in pair])
+    pair = [nearest, *[t for t in others if abs(math.log(t.seq / nearest.seq)) > 0.05][:1]]
+    seen = growth_exponent([t.seq for t in pair], [growing(t, t.peak) for t in pair])
     # A run that fits gives a point on the curve, and one that fails does not; so err short.
-    exponent = (_STEEPEST if reach > 0 else 2.0) if seen is None else max(seen, 0.25)
-    share = near[0].room / growing(near[0], near[0].room)
-    scale = math.hypot(waste.spread * min(share, 10), 0.1 * reach) / exponent
-    return math.log(near[0].seq) + reach / exponent, scale
+    exponent = (_STEEPEST if reach(nearest) > 0 else 2.0) if seen is None else max(seen, 0.25)
+    centres = [math.log(nearest.seq) + reach(nearest, lost) / exponent for lost in waste]
+    scale = (0.005 + 0.01 * abs(reach(nearest))) / exponent
+    return lambda seq: sum(math.atan((math.log(seq) - centre) / scale) for centre in centres)
 
 
-def _median(centre: float, scale: float, low: float, high: float) -> float:
-    """Of a Cauchy belief, whose long tails make the steps grow when the curve has misled."""
-    ends = (math.atan((math.log(end) - centre) / scale) for end in (low, high))
-    return math.exp(centre + scale * math.tan(sum(ends) / 2))
+def _median(below: Callable[[float], float], low: int, high: int) -> int:
+    half = (below(max(low, 1)) + below(high)) / 2
+    return low + bisect(range(low + 1, high), half, key=below)
 
 
 def next_length(trials: Sequence[Trial], waste: Waste) -> int | None:
@@ -70,7 +68,7 @@ def next_length(trials: Sequence[Trial], waste: Waste) -> int | None:
     elif fails and fails.status != Status.OOM:  # the curve knows nothing of this limit
         guess = (low + high) / 2
     else:
-        guess = _median(*_belief(known, waste), low + STEP / 2, high - STEP / 2)
+        guess = _median(_belief(known, waste), low, high)
     length = round(guess / STEP) * STEP
     sure = STEP * 2 ** (left - 1)  # the widest range that halving would still close afterwards
     if high - low <= 2 * sure:

@@ -97,6 +97,10 @@ def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> UsageError:
         problem = "YAML allows no tab here; use spaces"
     elif opened and opened.line != mark.line:
         problem = f"{error.context} from line {opened.line + 1}, {error.problem}"
+    before, pasted, _ = (mark.buffer or "").partition("\xa0")
+    if pasted:
+        line = before.count("\n") + 1
+        problem += f"; line {line} has a no-break space, which YAML does not take for a space"
     return UsageError(f"{path}, line {mark.line + 1}: {problem}")
 
 

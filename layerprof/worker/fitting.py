@@ -12,7 +12,6 @@ from layerprof.backends.swapping import line_up
 from layerprof.measuring.bench import set_up_bench
 from layerprof.measuring.device import Device, DeviceFault
 from layerprof.measuring.entry import Entry
-from layerprof.measuring.environment import read_conditions
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.session import failure
 from layerprof.measuring.trace import trace_step
@@ -22,7 +21,8 @@ from layerprof.spec.case import Case, Settings
 from layerprof.spec.errors import UsageError
 from layerprof.spec.messages import Attempt, Trial
 
-_MOST_CONTEXT = 2**30  # assumed where other processes' memory cannot be told from ours
+# CUDA counts other processes' memory together with our context, which is 0.75 GiB on an H100.
+_MOST_CONTEXT = 2**30
 
 
 class Host(Protocol):
@@ -43,13 +43,26 @@ def _cap_allocator(device: Device, cap: int) -> tuple[int, int]:
     gc.collect()
     device.release_cache()
     free, total = torch.cuda.mem_get_info(device.torch)
-    context = total - free - device.reserved()
-    if (state := read_conditions(device)) and state.other_processes:
-        context = min(context, _MOST_CONTEXT)
+    context = min(total - free - device.reserved(), _MOST_CONTEXT)
     room = max(0, min(cap - context, free + device.reserved()))
     torch.cuda.set_per_process_memory_fraction(room / total, device.torch)
     torch.cuda.reset_peak_memory_stats(device.torch)
     return context, room
+
+
+def _peak_on_gpu(entry: Entry, device: Device) -> int:
+    if entry.contender.proofs:  # a kernel that fell back would have another limit
+        entry.record_trace(trace_step(entry.live_step, device))
+    else:
+        entry.live_step.run()
+    device.synchronize()
+    return torch.cuda.max_memory_allocated(device.torch)
+
+
+def _peak_on_cpu(entry: Entry, device: Device) -> int:
+    """The host's allocator keeps no count."""
+    held = _bytes_of(item for item in gc.get_objects() if type(item) in (Tensor, nn.Parameter))
+    return held + trace_step(entry.live_step, device).peak_bytes
 
 
 def _two_steps(attempt: Attempt, host: Host) -> Trial:
@@ -67,13 +80,7 @@ def _two_steps(attempt: Attempt, host: Host) -> Trial:
         weights = _bytes_of(Holdings(entry.function).trainable().values())
         entry.start(bench)
         host.announce(variant.name, "running again")
-        trace = trace_step(entry.live_step, device)
-        entry.record_trace(trace)
-        if on_gpu:
-            peak = torch.cuda.max_memory_allocated(device.torch)
-        else:  # the host's allocator keeps no count
-            alive = (item for item in gc.get_objects() if type(item) in (Tensor, nn.Parameter))
-            peak = _bytes_of(alive) + trace.peak_bytes
+        peak = _peak_on_gpu(entry, device) if on_gpu else _peak_on_cpu(entry, device)
     fixed = workspaces + weights * (1 + bench.train)
     return Trial(case.seq or 0, entry.row.status, entry.row.detail, peak, fixed)
 

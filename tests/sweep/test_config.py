@@ -99,6 +99,7 @@ def test_yaml_does_not_reinterpret_text():
         ("seq:\n\t- 128", "line 3: YAML allows no tab here"),
         ("seq:\t128", "line 2: YAML allows no tab here"),
         ("seq:\nmode: train", "line 2: seq needs a value"),
+        ("seq:\xa08\nmode: train", "line 2 has a no-break space"),
         ("seq: []", "line 2: seq needs a value"),
         ("seq:\n  - 128\n  - big", "line 4: seq takes a whole number"),
         ("seq: 12.5", "line 2: seq takes a whole number"),

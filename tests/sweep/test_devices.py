@@ -202,3 +202,9 @@ def test_a_sweep_saves_under_its_name_and_a_dry_run_counts_what_is_done(cards, t
     assert run_command(["sweep", "look.yaml"]) == 2
     assert run_command(["sweep", "look.yaml", "--resume", "--dry-run", "--seq", "8", "24"]) == 0
     assert "2 cases to measure, 2 done already" in capsys.readouterr().out
+
+
+def test_a_sweep_that_excludes_everything_is_refused(cards, tmp_path, capsys):
+    (tmp_path / "none.yaml").write_text("layer: pairformer\nexclude: {mode: train}\n")
+    assert run_command(["sweep", "none.yaml"]) == 2
+    assert "none.yaml, line 2: exclude leaves no case" in capsys.readouterr().err

@@ -80,6 +80,17 @@ def test_resume_takes_over_from_a_killed_submitter(folder):
     assert folder.is_complete()
 
 
+def test_overwrite_discards_the_tasks_and_rows_of_an_earlier_run(folder):
+    run, _ = folder.start_held(16, "--slurm", "--label", "old")
+    run.kill()
+    run.wait()
+    assert folder.run("--slurm", "--overwrite", "--seq", "8", "24").returncode == 0
+    assert [(row["seq"], row["label"]) for row in folder.rows()] == 2 * [(8, None)] + 2 * [
+        (24, None)
+    ]
+    assert not queue()
+
+
 def test_ctrl_c_cancels_the_tasks_and_users_text_stays_text(folder):
     text = 'it\'s "$(touch ran)"; `touch ran` #'
     folder.out = folder.path / f"{text}.jsonl"
