@@ -10,6 +10,7 @@ _HOMES = {
     "Results": "report.results",
     "UsageError": "spec.errors",
     "Workload": "measuring.workload",
+    "accelerate": "training.accelerate",
     "load": "report.results",
     "measure": "training.measure",
     "randomize": "layers.synthetic",
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from layerprof.spec.errors import UsageError as UsageError
     from layerprof.spec.variants import register_backend as register_backend
     from layerprof.sweep.api import run as run
+    from layerprof.training.accelerate import accelerate as accelerate
     from layerprof.training.measure import measure as measure
     from layerprof.training.watch import watch as watch
 

@@ -34,6 +34,8 @@ class Backend:
     proofs: tuple[Proof, ...] = ()
     load: Callable[[], object] = lambda: None  # raises Unavailable, with the cause and the fix
     needs_gpu: bool = True
+    prepare_block: Callable[[Any], None] = lambda module: None  # is offered every module
+    optional: bool = False  # where it does not load, its operation stays plain
 
 
 def set_forward(module: nn.Module, forward: Callable[..., Any], **keywords: Any) -> None:

@@ -120,12 +120,18 @@ def pair_block(
     z: Tensor,
     pair_mask: Tensor,
     chunk_size_tri_attn: int | None = None,
-    use_kernels: bool = False,
+    *_flags: bool,
+    **_named_flags: bool,
 ) -> Tensor:
+    """Boltz's flags that choose kernels are ignored here, since the variant has chosen."""
     z = z + _dropout_scale(block, z) * block.tri_mul_out(z, pair_mask)
     z = z + _dropout_scale(block, z) * block.tri_mul_in(z, pair_mask)
-    z = z + _dropout_scale(block, z) * block.tri_att_start(z, pair_mask, chunk_size_tri_attn)
-    z = z + _dropout_scale(block, z, True) * block.tri_att_end(z, pair_mask, chunk_size_tri_attn)
+    for attention in (block.tri_att_start, block.tri_att_end):
+        scale = _dropout_scale(block, z, columns=not attention.starting)
+        if getattr(attention, "adds_residual", False):
+            z = attention(z, pair_mask, chunk_size_tri_attn, dropout=scale)
+        else:
+            z = z + scale * attention(z, pair_mask, chunk_size_tri_attn)
     return z + block.transition_z(z)
 
 
@@ -157,9 +163,9 @@ def pairformer_block(
     mask: Tensor,
     pair_mask: Tensor,
     chunk_size_tri_attn: int | None = None,
-    use_kernels: bool = False,
-    *,
+    *_flags: bool,
     attend: Callable[[Any, Tensor, Tensor, Tensor], Tensor] = attend_to_pair,
+    **_named_flags: bool,
 ) -> tuple[Tensor, Tensor]:
     z = pair_block(block, z, pair_mask, chunk_size_tri_attn)
     s = s.to(block.pre_norm_s.weight.dtype) + attend(block, s, z, mask)

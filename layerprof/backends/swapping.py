@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pkgutil import resolve_name
@@ -13,6 +14,7 @@ from layerprof.backends.backend import PERFORMS, Backend, set_forward
 from layerprof.backends.plain import is_outgoing, use_core
 from layerprof.measuring.contender import Contender, Proof
 from layerprof.measuring.step import Foreign
+from layerprof.measuring.sublayers import SubLayer
 from layerprof.measuring.workload import Workload
 from layerprof.spec.errors import Unavailable
 from layerprof.spec.variants import BACKENDS, OPERATIONS, UserBackend, Variant
@@ -47,15 +49,49 @@ def twin(module: nn.Module, backends: Mapping[str, Backend]) -> nn.Module:
     """A copy with the same weights, not copies of them, whose operations run on `backends`."""
     shared: dict[int, Any] = {id(t): t for t in chain(module.parameters(), module.buffers())}
     copied = copy.deepcopy(module, shared)
-    for operation, backend in backends.items():
-        for part in filter(PERFORMS[operation], copied.modules()):
-            backend.install(part)
+    install(copied, backends)
     return copied
+
+
+def install(module: nn.Module, backends: Mapping[str, Backend]) -> None:
+    for operation, backend in backends.items():
+        for part in module.modules():
+            backend.prepare_block(part)
+            if PERFORMS[operation](part):
+                backend.install(part)
+
+
+def load_backends(variant: Variant, module: object, no_gpu: str | None) -> dict[str, Backend]:
+    """The variant's backends for the operations that `module` has. Raises Unavailable."""
+    present, backends = operations_in(module), {}
+    for operation, name in variant.backends:
+        if operation not in present:
+            continue
+        backend = find_backend(operation, name)
+        try:
+            if no_gpu and backend.needs_gpu:
+                raise Unavailable(no_gpu)
+            backend.load()
+        except Unavailable:
+            if not backend.optional:
+                raise
+        else:
+            backends[operation] = backend
+    if all(backend.optional for backend in backends.values()):
+        needed = [op for op, name in variant.backends if not find_backend(op, name).optional]
+        wanted = " or ".join(OPERATIONS[operation] for operation in needed)
+        raise Unavailable(f"this layer has no {wanted} to replace")
+    return backends
 
 
 def operations_in(function: object) -> list[str]:
     modules = list(function.modules()) if isinstance(function, nn.Module) else []
     return [operation for operation, performs in PERFORMS.items() if any(map(performs, modules))]
+
+
+def _performers(module: nn.Module, operation: str) -> tuple[SubLayer, ...]:
+    parts = ((path, part) for path, part in module.named_modules() if PERFORMS[operation](part))
+    return tuple(SubLayer(path, path, part) for path, part in parts)
 
 
 def _own_contender(workload: Workload, variant: Variant, no_gpu: str | None) -> Contender:
@@ -74,21 +110,19 @@ def _contender(workload: Workload, variant: Variant, no_gpu: str | None) -> Cont
     if variant.base in workload.variants:
         return _own_contender(workload, variant, no_gpu)
     baseline = workload.baseline
-    present = operations_in(baseline)
     if not variant.backends:
-        if not present:
+        if not operations_in(baseline):
             raise Unavailable("the workload has no such variant at this length")
         return Contender(variant, baseline)
-    backends = {op: find_backend(op, name) for op, name in variant.backends if op in present}
-    if not backends or not isinstance(baseline, nn.Module):
-        wanted = " or ".join(OPERATIONS[operation] for operation, _ in variant.backends)
-        raise Unavailable(f"this layer has no {wanted} to replace")
-    for backend in backends.values():
-        if no_gpu and backend.needs_gpu:
-            raise Unavailable(no_gpu)
-        backend.load()
-    proofs = () if no_gpu else tuple(chain(*(backend.proofs for backend in backends.values())))
-    return Contender(variant, twin(baseline, backends), proofs=proofs)
+    backends = load_backends(variant, baseline, no_gpu)
+    assert isinstance(baseline, nn.Module)
+    switched = twin(baseline, backends)
+    proofs = tuple(
+        replace(proof, layers=_performers(switched, operation))
+        for operation, backend in backends.items()
+        for proof in backend.proofs
+    )
+    return Contender(variant, switched, proofs=() if no_gpu else proofs)
 
 
 def line_up(

@@ -2,22 +2,18 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch._C._profiler import _EventType
 from torch.autograd import DeviceType
-from torch.autograd.profiler import record_function
 
 from layerprof.measuring.ceilings import Ceilings
 from layerprof.measuring.device import MIB, Device
-from layerprof.measuring.sublayers import SubLayer, hooked
-from layerprof.measuring.trace import Kernel, Trace, busy_ms
+from layerprof.measuring.trace import Kernel, Trace, busy_ms, span_of
 from layerprof.measuring.workload import Cost
 from layerprof.results.row import OUTSIDE, KernelTime, Part
 
-_LABEL = "layer:"
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 _TOP_KERNELS = 3
 
@@ -31,18 +27,6 @@ class Allocation(NamedTuple):
     at_ns: int
     address: int
     size: int  # negative for a release
-
-
-@contextmanager
-def labelled(layers: Collection[SubLayer]) -> Iterator[None]:
-    """Each call of a sub-layer appears in the profiler's trace under its name."""
-    entered: list[Any] = []
-    with hooked(
-        layers,
-        before=lambda layer: entered.append(record_function(_LABEL + layer.name).__enter__()),
-        after=lambda *_: entered.pop().__exit__(None, None, None),
-    ):
-        yield
 
 
 class _Timeline:
@@ -73,10 +57,6 @@ def _host_events(trace: Trace) -> list[Any]:
     return sorted(on_host, key=lambda event: (event.start_ns(), -event.duration_ns()))
 
 
-def _span(event: Any, owner: Owner) -> tuple[int, int, Owner]:
-    return event.start_ns(), event.start_ns() + event.duration_ns(), owner
-
-
 class Attribution:
     """A backward node belongs to the sub-layer whose forward pass created it."""
 
@@ -84,9 +64,8 @@ class Attribution:
         self._trace, self._device = trace, device
         self._events = _host_events(trace)
         self.calls = [
-            _span(event, Owner(event.name().removeprefix(_LABEL), self._phase_of_call(event)))
-            for event in self._events
-            if event.name().startswith(_LABEL)
+            (start, end, Owner(name, "forward" if start <= trace.forward_end_ns else "recompute"))
+            for start, end, name in trace.calls
         ]
         forward = _Timeline(self.calls, trace.forward_end_ns)
         # Operations show the number that the next node will get, so the last to show it made it.
@@ -96,33 +75,25 @@ class Attribution:
             if event.sequence_nr() >= 0 and not event.fwd_thread_id()
         }
         self.nodes = [
-            _span(event, Owner(creators.get(node, OUTSIDE), "backward"))
+            (*span_of(event), Owner(creators.get(node, OUTSIDE), "backward"))
             for event in self._events
             if event.name().startswith(_BACKWARD_NODE)
             for node in [(event.fwd_thread_id(), event.sequence_nr())]
         ]
         self.owner = _Timeline(self.calls + self.nodes, trace.forward_end_ns).owner
 
-    def _phase_of_call(self, event: Any) -> str:
-        return "forward" if event.start_ns() <= self._trace.forward_end_ns else "recompute"
-
     def work(self) -> Iterator[tuple[Owner, Kernel]]:
         """Kernels by the moment of their launch; on a CPU, outermost operations."""
         if self._device.type == "cuda":
-            launches = {
-                event.correlation_id(): event.start_ns()
-                for event in self._events
-                if event.name().startswith("cu") and "::" not in event.name()
-            }
             for kernel in self._trace.kernels:
-                yield self.owner(launches.get(kernel.correlation, kernel.start_ns)), kernel
+                yield self.owner(kernel.launched_ns or kernel.start_ns), kernel
             return
         reached = 0
         for event in self._events:
             is_operation = "::" in event.name() and not event.name().startswith(_BACKWARD_NODE)
             if is_operation and event.start_ns() >= reached:
-                start, reached, owner = _span(event, self.owner(event.start_ns()))
-                yield owner, Kernel(event.name(), start, reached, 0)
+                start, reached = span_of(event)
+                yield self.owner(start), Kernel(event.name(), start, reached)
 
     def allocations(self) -> list[Allocation]:
         pending, found = list(self._trace.profiler.kineto_results.experimental_event_tree()), []

@@ -96,10 +96,17 @@ class Checker:
         """With each sub-layer's own output too, since a block hides the error of one of them."""
         samples: dict[str, tuple[torch.Size, Tensor]] = {}
 
-        def keep(layer: SubLayer, output: Any) -> None:
+        def keep(layer: SubLayer, inputs: Any, output: Any) -> None:
             tensors = tensors_in(output)
-            if layer.path not in samples and tensors and tensors[0].is_floating_point():
-                samples[layer.path] = tensors[0].shape, _sample(tensors[0].detach())
+            if layer.path in samples or not tensors or not tensors[0].is_floating_point():
+                return
+            sample = _sample(tensors[0].detach())
+            for carried in tensors_in(inputs)[:1]:
+                if carried.shape == tensors[0].shape and bench is self._bench:
+                    # A fused sub-layer may have added the residual itself.
+                    update = sample.float() - _sample(carried.detach())
+                    sample = self._judge.nearest((SUB_LAYER, layer.path), sample, update)
+            samples[layer.path] = tensors[0].shape, sample
 
         step = Step(function, Holdings(function).trainable().values(), bench)
         with hooked(sub_layers(function, self._workload.parts), keep):

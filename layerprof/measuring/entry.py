@@ -6,11 +6,11 @@ from statistics import median
 
 from layerprof.measuring.compiling import Compiled
 from layerprof.measuring.contender import Contender
-from layerprof.measuring.device import MIB
+from layerprof.measuring.device import MIB, Device
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.sampling import Spans
 from layerprof.measuring.step import Bench, Foreign, GraphedStep, Step
-from layerprof.measuring.trace import Trace, busy_ms
+from layerprof.measuring.trace import Trace, busy_ms, trace_step
 from layerprof.measuring.workload import Function
 from layerprof.results.row import Row, Samples, Status
 from layerprof.spec.errors import Unavailable
@@ -105,26 +105,31 @@ class Entry:
             # A step can live partly in the gaps of segments that were reserved before it.
             row.reserved_mib = max(row.reserved_mib, row.peak_mib)
 
-    def record_trace(self, trace: Trace) -> None:
+    def profile(self, device: Device) -> None:
+        proved = [] if self.variant.compile else [p.layers for p in self.contender.proofs]
+        trace = trace_step(self.live_step, device, set().union(*proved))
         if self.is_foreign:
             self.row.notes.append("run outside PyTorch, so memory and parts are not measured")
         elif not self.variant.graph:
             self.record_memory(trace.peak_bytes, trace.forward_peak_bytes, trace.kept_bytes)
         if trace.kernels:
             self.row.gpu_ms, self.row.launches = busy_ms(trace.kernels), len(trace.kernels)
-        self.record_proofs({kernel.name for kernel in trace.kernels})
+        self.record_proofs(trace)
 
-    def record_proofs(self, launched: set[str]) -> None:
-        if self.contender.proofs and not launched:
-            self.flag(Status.UNCHECKED, "no kernel could be traced, so what ran is not proved")
+    def record_proofs(self, trace: Trace | None) -> None:
+        if not trace or not trace.kernels:
+            if self.contender.proofs:
+                self.flag(Status.UNCHECKED, "no kernel could be traced, so what ran is not proved")
             return
         for proof in self.contender.proofs:
             if self.row.precision not in proof.precisions:
                 continue
-            self.row.kernels[proof.subject] = proof.found_in(launched)
-            if self.row.kernels[proof.subject]:
+            found, bypassed = proof.found_in(trace), proof.bypassed_by(trace)
+            self.row.kernels[proof.subject] = sorted({kernel.name for kernel in found})
+            if found and not bypassed:
                 continue
-            finding = f"{proof.subject} did not run ({proof.if_absent})"
+            where = f" in {bypassed[0]}" if bypassed else ""
+            finding = f"{proof.subject} did not run{where} ({proof.if_absent})"
             if proof.required:
                 self.flag(Status.FALLBACK, finding)
             else:

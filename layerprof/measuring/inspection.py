@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from layerprof.measuring.breakdown import Attribution, labelled, parts_of, record_rates
+from layerprof.measuring.breakdown import Attribution, parts_of, record_rates
 from layerprof.measuring.ceilings import ceilings
 from layerprof.measuring.entry import Entry
 from layerprof.measuring.step import Bench, GraphedStep
@@ -23,8 +23,8 @@ def inspect_parts(entry: Entry, workload: Workload, bench: Bench, settings: Sett
         step.run()
     # The compiler fuses across sub-layers, so its step is one unit.
     layers = [] if entry.variant.compile else sub_layers(entry.function, workload.parts)
-    with labelled(layers), memory_history(device) if settings.trace else nullcontext():
-        trace = trace_step(step, device)
+    with memory_history(device) if settings.trace else nullcontext():
+        trace = trace_step(step, device, layers)
         attribution = Attribution(trace, device)
         if settings.trace:
             write_trace_files(Path(settings.trace) / file_stem(row), trace, attribution, device)

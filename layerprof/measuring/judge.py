@@ -94,6 +94,14 @@ class Judge:
             scales[name] = _norm(self._reference[name], self._masks.get(name)).item() or roots[name]
         return scales
 
+    def nearest(self, name: Name, first: Tensor, second: Tensor) -> Tensor:
+        """Whichever is nearer the reference's value; chosen on the device, without waiting."""
+        expected = self._reference.get(name)
+        if expected is None or expected.shape != first.shape:
+            return first
+        far, near = (_norm(value - expected, self._masks.get(name)) for value in (first, second))
+        return torch.where(near < far, second, first)
+
     def errors(self, values: Values) -> Errors:
         names, numbers = [], []
         errors = Errors()

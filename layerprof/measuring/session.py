@@ -23,7 +23,7 @@ from layerprof.measuring.environment import describe_environment, read_condition
 from layerprof.measuring.inspection import inspect_parts
 from layerprof.measuring.sampling import Spans, sample_rounds
 from layerprof.measuring.step import Bench, GraphedStep
-from layerprof.measuring.trace import detach_profiler, trace_step
+from layerprof.measuring.trace import detach_profiler
 from layerprof.measuring.workload import Function, Workload
 from layerprof.results.files import collection_paused
 from layerprof.results.row import Row, Status
@@ -262,13 +262,13 @@ class Session:
                     "another profiler is running, which slows the step and leaves GPU time, "
                     "memory and the breakdown unmeasured"
                 )
-                entry.record_proofs(set())
+                entry.record_proofs(None)
             return
         if not self._alive():
             return
         for entry in self._alive():
             with self._attempt(entry, "profiling"):
-                entry.record_trace(trace_step(entry.live_step, self.device))
+                entry.profile(self.device)
                 if (self.settings.breakdown or self.settings.trace) and not entry.is_foreign:
                     inspect_parts(entry, self.workload, self._bench, self.settings)
         self.announce(None, "profiling")

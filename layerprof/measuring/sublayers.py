@@ -55,14 +55,14 @@ def sub_layers(function: Function, named: Collection[str] = ()) -> list[SubLayer
 @contextmanager
 def hooked(
     layers: Collection[SubLayer],
-    after: Callable[[SubLayer, Any], None],
+    after: Callable[[SubLayer, Any, Any], None],  # with its inputs and its output
     before: Callable[[SubLayer], None] = lambda _: None,
 ) -> Iterator[None]:
     def enter(layer: SubLayer, *_: Any) -> None:
         before(layer)
 
-    def leave(layer: SubLayer, _module: nn.Module, _args: Any, output: Any) -> None:
-        after(layer, output)
+    def leave(layer: SubLayer, _module: nn.Module, inputs: Any, output: Any) -> None:
+        after(layer, inputs, output)
 
     with ExitStack() as hooks:
         for layer in layers:

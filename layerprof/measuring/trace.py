@@ -3,7 +3,7 @@
 import gc
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,8 +16,10 @@ from torch.autograd.profiler import profile, record_function
 
 from layerprof.measuring.device import Device
 from layerprof.measuring.step import GraphedStep, Step
+from layerprof.measuring.sublayers import SubLayer, hooked
 
 _MARK = "layerprof.mark"
+_LABEL = "layer:"
 _MEMORY = "[memory]"
 
 
@@ -25,7 +27,7 @@ class Kernel(NamedTuple):
     name: str
     start_ns: int
     end_ns: int
-    correlation: int
+    launched_ns: int | None = None  # on the host
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Trace:
     profiler: Any
     events: list[Any]  # raw Kineto events, which take half the time of parsed ones
     kernels: list[Kernel]
+    calls: list[tuple[int, int, str]]  # the start, end and name of each call of a sub-layer
     forward_end_ns: int
     peak_bytes: int
     forward_peak_bytes: int
@@ -46,6 +49,11 @@ def busy_ms(kernels: Iterable[Kernel]) -> float:
         total += max(0, kernel.end_ns - max(kernel.start_ns, reached))
         reached = max(reached, kernel.end_ns)
     return total / 1e6
+
+
+def span_of(event: Any) -> tuple[int, int]:
+    start = event.start_ns()
+    return start, start + event.duration_ns()
 
 
 def _mark() -> None:
@@ -63,13 +71,27 @@ def _session(device: Device) -> Iterator[Any]:
         yield profiler
 
 
-def trace_step(step: Step | GraphedStep, device: Device) -> Trace:
+@contextmanager
+def _labelled(layers: Collection[SubLayer]) -> Iterator[None]:
+    """Each call of a sub-layer appears in the profiler's trace under its name."""
+    entered: list[Any] = []
+    with hooked(
+        layers,
+        before=lambda layer: entered.append(record_function(_LABEL + layer.name).__enter__()),
+        after=lambda *_: entered.pop().__exit__(None, None, None),
+    ):
+        yield
+
+
+def trace_step(
+    step: Step | GraphedStep, device: Device, layers: Collection[SubLayer] = ()
+) -> Trace:
     device.synchronize()
-    with _session(device) as profiler:
+    with _session(device) as profiler, _labelled(layers):
         step.run(_mark)
     events = profiler.kineto_results.events()
     own_memory = DeviceType.CUDA if device.type == "cuda" else DeviceType.CPU
-    marks, changes, kernels = [], [], []
+    marks, changes, on_device, calls, launches = [], [], [], [], {}
     for event in events:
         name, kind = event.name(), event.device_type()
         if name == _MEMORY:
@@ -77,17 +99,21 @@ def trace_step(step: Step | GraphedStep, device: Device) -> Trace:
                 changes.append((event.start_ns(), event.nbytes()))
         elif kind == DeviceType.CUDA:
             if not event.is_user_annotation():
-                start = event.start_ns()
-                end = start + event.duration_ns()
-                kernels.append(Kernel(name, start, end, event.correlation_id()))
+                on_device.append((name, *span_of(event), event.correlation_id()))
         elif name == _MARK:
             marks.append(event.start_ns())
+        elif name.startswith(_LABEL):
+            calls.append((*span_of(event), name.removeprefix(_LABEL)))
+        elif name.startswith("cu") and "::" not in name:  # a call of CUDA's runtime or driver
+            launches[event.correlation_id()] = event.start_ns()
+    kernels = [Kernel(name, start, end, launches.get(call)) for name, start, end, call in on_device]
     marks.sort()
     changes.sort(key=lambda change: change[0])
     # Allocation events give an exact peak and leave the allocator's own peak counter alone.
     levels = list(accumulate((size for at, size in changes if at >= marks[0]), initial=0))
     forward = levels[: 1 + sum(marks[0] <= at <= marks[1] for at, _ in changes)]
-    return Trace(profiler, events, kernels, marks[1], max(levels), max(forward), forward[-1])
+    memory = max(levels), max(forward), forward[-1]
+    return Trace(profiler, events, kernels, sorted(calls), marks[1], *memory)
 
 
 def detach_profiler(device: Device) -> None:

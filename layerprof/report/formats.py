@@ -53,7 +53,7 @@ def as_text(drawn: Iterable[Table]) -> str:
 def definitions(title: str, entries: Mapping[str, str]) -> str:
     """Terms in one column, and what is said of each in another."""
     width = max(map(len, entries)) + 4
-    wrapper = textwrap.TextWrapper(WIDTH - width, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(WIDTH - width, break_on_hyphens=False, break_long_words=False)
     lines = [title]
     for term, text in entries.items():
         wrapped = [line for part in text.splitlines() for line in wrapper.wrap(printable(part))]

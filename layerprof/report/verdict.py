@@ -66,7 +66,7 @@ def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
     yield (
         f"Bound by the host{at_lengths(waiting)}: {example.variant}{at_lengths([example])} keeps "
         f"the GPU busy for {number(example.gpu_ms)} of its {number(example.step_ms)} ms, and "
-        f"spends the rest waiting for Python to launch {example.launches} kernels. {cure}."
+        f"spends the rest waiting for Python to launch kernels ({example.launches} a step). {cure}."
     )
 
 

@@ -26,15 +26,18 @@ BACKENDS: dict[str, dict[str, str | UserBackend]] = {
     "attn": {
         "cueq": "layerprof.backends.cueq:ATTENTION",
         "cueq-tuned": "layerprof.backends.cueq:TUNED_ATTENTION",
+        "fused": "layerprof.backends.fused:ATTENTION",
         "sdpa": "layerprof.backends.sdpa:ATTENTION",
         "trifast": "layerprof.backends.trifast:ATTENTION",
     },
     "mul": {
         "cueq": "layerprof.backends.cueq:MULTIPLICATION",
         "cueq-tuned": "layerprof.backends.cueq:TUNED_MULTIPLICATION",
+        "best": "layerprof.backends.fused:BEST_MULTIPLICATION",
     },
     "bias": {
         "cueq-tuned": "layerprof.backends.cueq:TUNED_PAIR_BIAS",
+        "best": "layerprof.backends.fused:BEST_PAIR_BIAS",
     },
 }
 
@@ -56,6 +59,10 @@ PRESETS = {
     ),
     "sdpa": Preset("triangle attention through scaled_dot_product_attention", {"attn": "sdpa"}),
     "trifast": Preset("triangle attention through trifast", {"attn": "trifast"}),
+    "fused": Preset(
+        "layerprof's own triangle attention, and the best that is installed for the rest",
+        {"attn": "fused", "mul": "best", "bias": "best"},
+    ),
 }
 MODIFIERS = ("compile", "graph")
 

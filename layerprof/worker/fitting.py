@@ -18,7 +18,7 @@ from layerprof.measuring.trace import trace_step
 from layerprof.measuring.workload import Workload
 from layerprof.results.row import Row, Status
 from layerprof.spec.case import Case, Settings
-from layerprof.spec.errors import UsageError
+from layerprof.spec.errors import Unavailable, UsageError
 from layerprof.spec.messages import Attempt, Trial
 
 # CUDA counts other processes' memory together with our context, which is 0.75 GiB on an H100.
@@ -52,7 +52,7 @@ def _cap_allocator(device: Device, cap: int) -> tuple[int, int]:
 
 def _peak_on_gpu(entry: Entry, device: Device) -> int:
     if entry.contender.proofs:  # a kernel that fell back would have another limit
-        entry.record_trace(trace_step(entry.live_step, device))
+        entry.profile(device)
     else:
         entry.live_step.run()
     device.synchronize()
@@ -74,6 +74,8 @@ def _two_steps(attempt: Attempt, host: Host) -> Trial:
     host.announce(None, "loading libraries")
     contender = line_up(workload, [variant], host.no_gpu)[0]
     entry = Entry(contender, Row.of(case, variant.name, Status.OK, Settings()))
+    if entry.is_foreign:
+        raise Unavailable("it runs outside PyTorch, whose allocator cannot see its memory")
     host.announce(variant.name, "running")
     with set_up_bench(workload, [contender], case, device, attempt.seed) as bench:
         workload.inputs, workload.kwargs = (), {}  # the bench has them, in the case's precision

@@ -58,7 +58,9 @@ def _warm_up(device: Device, meanwhile: Callable[[], object]) -> None:
     device.synchronize()
 
 
-def open_device(requested: str | None, meanwhile: Callable[[], object]) -> tuple[Device, str | None]:
+def open_device(
+    requested: str | None, meanwhile: Callable[[], object]
+) -> tuple[Device, str | None]:
     """The device and, where it is not a GPU, why the variants that need one are unavailable."""
     cause = "--device is cpu" if requested == "cpu" else _why_no_gpu()
     if cause and requested not in (None, "cpu"):

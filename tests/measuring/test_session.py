@@ -2,6 +2,7 @@ import json
 import pickle
 import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import layerprof
 from layerprof.layers.building import build_workload
 from layerprof.measuring.compiling import Compiled
+from layerprof.measuring.contender import Proof
+from layerprof.measuring.sublayers import SubLayer
 from layerprof.measuring.trace import Kernel, busy_ms
 from layerprof.spec.case import Case
 
@@ -124,7 +127,21 @@ def test_the_tenth_shape_is_still_compiled(monkeypatch):
 
 def test_overlapping_kernels_count_once():
     spans = [(0, 4e6), (1e6, 2e6), (3e6, 5e6), (7e6, 8e6)]
-    assert busy_ms(Kernel("k", start, end, 0) for start, end in spans) == 6
+    assert busy_ms(Kernel("k", start, end) for start, end in spans) == 6
+
+
+def test_a_proof_names_the_layer_that_did_without_the_kernel():
+    layers = tuple(SubLayer(name, name, nn.Identity()) for name in ("start", "end"))
+    proof = Proof("fast", "^fast_", "why", layers=layers)
+    kernels = [
+        Kernel("fast_1", 50, 60, 5),
+        Kernel("gemm", 60, 70, 15),
+        Kernel("fast_2", 70, 80, 25),
+    ]
+    calls = [(0, 9, "start"), (10, 19, "end"), (30, 39, "other")]
+    trace = SimpleNamespace(kernels=kernels, calls=calls)
+    assert [kernel.name for kernel in proof.found_in(trace)] == ["fast_1", "fast_2"]
+    assert proof.bypassed_by(trace) == ["end"]
 
 
 class Uneven(nn.Module):

@@ -1,0 +1,1 @@
+"""Our own Triton kernels, as torch.library operations. They know nothing of measuring."""

@@ -1,0 +1,71 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+import layerprof
+from layerprof.layers.building import build_workload
+from layerprof.spec.case import Case
+
+pairformer = pytest.importorskip("boltz.model.layers.pairformer")
+
+
+@pytest.fixture
+def stack():
+    return layerprof.randomize(pairformer.PairformerModule(32, 64, 2, num_heads=2, v2=True)).eval()
+
+
+def outputs(model):
+    torch.manual_seed(0)
+    masks = torch.ones(1, 5), torch.ones(1, 5, 5)
+    return model(torch.randn(1, 5, 32), torch.randn(1, 5, 5, 64), *masks)
+
+
+def attributes(model):
+    return [set(vars(module)) for module in model.modules()]
+
+
+def test_it_switches_in_place_says_so_and_restores(stack):
+    expected, before = outputs(stack), attributes(stack)
+    weights = dict(stack.named_parameters())
+    changes = layerprof.accelerate(stack, "sdpa")
+    assert repr(changes) == "Switched 4 x triangle attention to sdpa."
+    assert changes.modules["layers.1.tri_att_end"] == ("attn", "sdpa")
+    with torch.profiler.profile() as profiler:
+        torch.testing.assert_close(outputs(stack), expected, rtol=1e-4, atol=1e-4)
+    assert sum(e.name == "aten::scaled_dot_product_attention" for e in profiler.events()) == 4
+    assert list(stack.state_dict()) == list(weights)
+    assert all(weight is weights[name] for name, weight in stack.named_parameters())
+    assert repr(layerprof.accelerate(stack, "torch")) == "Switched 4 x triangle attention to torch."
+    assert attributes(stack) == before
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_stands_alone_and_can_be_restored(stack, clone, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # it will take the plain path
+    expected, before = outputs(stack), attributes(stack)
+    layerprof.accelerate(stack, "attn=fused")
+    copied = clone(stack)
+    layerprof.randomize(stack)
+    torch.testing.assert_close(outputs(copied), expected, rtol=1e-4, atol=1e-4)
+    layerprof.accelerate(copied, "torch")
+    assert attributes(copied) == before
+
+
+def test_it_reaches_the_pair_block_inside_an_msa_block():
+    workload = build_workload(Case(layer="msa-block", source="boltz", seq=4))
+    assert len(layerprof.accelerate(workload.baseline, "sdpa").modules) == 2
+
+
+@pytest.mark.parametrize(
+    ("variant", "cause"),
+    [("fuzed", "did you mean 'fused'"), ("sdpa+compile", "torch.compile"), ("cueq", "NVIDIA GPU")],
+)
+def test_a_refusal_changes_nothing(stack, variant, cause, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    layerprof.accelerate(stack, "sdpa")
+    before = attributes(stack)
+    with pytest.raises(layerprof.UsageError, match=cause):
+        layerprof.accelerate(stack, variant)
+    assert attributes(stack) == before
