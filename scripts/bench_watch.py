@@ -181,7 +181,7 @@ def sub_layers_alone(model, step):
 
     with ExitStack() as hooks:
         for name, layer in model.layers[-1].named_children():
-            if any(True for _ in layer.parameters()):
+            if any(True for _ in layer.children()):
                 hook = layer.register_forward_pre_hook(partial(capture, name), with_kwargs=True)
                 hooks.enter_context(hook)
         step()
@@ -203,10 +203,7 @@ def accuracy(model, step):
         row = rows[f"layers.*.{name}"]
         watched = row.total_ms / row.calls
         what = f"{name} {watched:.3f} ms, alone {alone:.3f} ms"
-        if name == "pre_norm_s":  # not a sub-layer, but it shows how finely events resolve
-            print(f"  {what}")
-        else:
-            errors.append((what, watched / alone - 1, LAYER_ERROR))
+        errors.append((what, watched / alone - 1, LAYER_ERROR))
     return errors
 
 

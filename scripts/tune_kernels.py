@@ -14,44 +14,28 @@ from layerprof.kernels import tiles
 from layerprof.kernels.tiles import Tiles
 from layerprof.kernels.triangle_attention import triangle_attention
 
-AHEAD = {"prefetch_bias": True}
 CANDIDATES = {
     "forward": [
-        Tiles(64, 32, 2),
-        Tiles(64, 32, 2, **AHEAD),
-        Tiles(64, 32, 2, registers=128, **AHEAD),
-        Tiles(64, 32, 2, stages=2, registers=128, **AHEAD),
-        Tiles(64, 64, **AHEAD),
-        Tiles(64, 64, stages=2, **AHEAD),
-        Tiles(64, 64, stages=2, registers=96, **AHEAD),
-        Tiles(64, 64, registers=128),
-        Tiles(64, 64, 2, stages=2, registers=168, **AHEAD),
-        Tiles(128, 64, warps=8, registers=128, **AHEAD),
-        Tiles(128, 32, 2, warps=8, registers=128, **AHEAD),
-        Tiles(64, 32, registers=80, **AHEAD),
+        Tiles(64, 64, stages=2, registers=96),
+        Tiles(64, 64, registers=96),
+        Tiles(64, 64),
+        Tiles(64, 32, registers=80),
+        Tiles(64, 32, 2, registers=128),
+        Tiles(128, 64, warps=8, registers=128),
     ],
     "keys": [
+        Tiles(32, 64, registers=96),
+        Tiles(32, 64, stages=4, registers=96),
+        Tiles(32, 64),
         Tiles(64, 64, registers=128),
-        Tiles(64, 64, registers=128, **AHEAD),
-        Tiles(64, 64, stages=2, registers=128, **AHEAD),
-        Tiles(64, 64, **AHEAD),
-        Tiles(32, 64, **AHEAD),
-        Tiles(32, 64, registers=96, **AHEAD),
-        Tiles(32, 128, **AHEAD),
-        Tiles(64, 128, warps=8, registers=128, **AHEAD),
-        Tiles(32, 128, warps=8, **AHEAD),
+        Tiles(64, 128, warps=8, registers=128),
     ],
     "queries": [
-        Tiles(64, 32, 4, stages=2),
-        Tiles(64, 32, 4, stages=2, **AHEAD),
-        Tiles(64, 32, 4, stages=3, **AHEAD),
-        Tiles(64, 32, 2, stages=2, registers=168),
-        Tiles(64, 32, 2, stages=2, registers=168, **AHEAD),
-        Tiles(64, 32, 2, stages=3, registers=168, **AHEAD),
-        Tiles(64, 32, 2, stages=2, registers=128, **AHEAD),
-        Tiles(64, 64, 2, stages=2, **AHEAD),
-        Tiles(64, 16, 4, stages=3, **AHEAD),
-        Tiles(128, 32, 4, warps=8, stages=3, **AHEAD),
+        Tiles(64, 32, 2, registers=168),
+        Tiles(64, 32, 2, registers=128),
+        Tiles(64, 32, 2, stages=4, registers=168),
+        Tiles(64, 32, 4),
+        Tiles(64, 64, 2),
     ],
     "project": [(128, 4, 3), (128, 8, 3), (128, 8, 2), (64, 4, 3), (64, 4, 2), (256, 8, 3)],
     "project backward": [(64, 4, 3), (64, 8, 3), (64, 4, 2), (128, 8, 3), (32, 4, 3), (64, 8, 2)],
@@ -103,12 +87,9 @@ def compile_round(choices) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seq", type=int, default=768)
-    parser.add_argument("--compile-only", action="store_true")
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(len(ROUNDS)) as pool:
         compiles = pool.map(compile_round, ROUNDS)
-    if options.compile_only:
-        return
     step, found = training_step(options.seq), defaultdict(list)
     for choices in (choices for choices, ok in zip(ROUNDS, compiles, strict=True) if ok):
         use(choices)

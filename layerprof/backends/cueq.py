@@ -2,11 +2,15 @@
 
 import ctypes
 import inspect
+import logging
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache, partial
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -48,6 +52,8 @@ _PAIR_BIAS = Proof(
 def load() -> None:
     major = (torch.version.cuda or "13").partition(".")[0]
     fix = f"pip install cuequivariance-torch cuequivariance-ops-torch-cu{major}"
+    if find_spec("cuequivariance_ops_torch") and find_spec("triton"):
+        _hash_triton_meanwhile()
     try:
         operations = require("cuequivariance_ops_torch", fix)
     except Unavailable as error:
@@ -55,7 +61,17 @@ def load() -> None:
     require("cuequivariance_torch", fix)
     if failed := getattr(operations, "IMPORT_EXCEPTION", None):
         raise Unavailable(f"its Triton kernels do not load ({failed.splitlines()[-1]}); {fix}")
-    operations.init_triton_cache()  # or a compiled region would break to read it
+    # It reports as errors the tuning tables that it does not ship for this card.
+    with patch.object(
+        logging.getLogger("cuequivariance_ops.triton.cache_manager"), "disabled", True
+    ):
+        operations.init_triton_cache()  # or a compiled region would break to read it
+
+
+def _hash_triton_meanwhile() -> None:
+    """Before its first kernel Triton hashes its own library, which need not wait for imports."""
+    if triton_key := getattr(import_module("triton.runtime.cache"), "triton_key", None):
+        threading.Thread(target=triton_key, daemon=True).start()
 
 
 def _deeper_cause(major: str, fix: str) -> str | None:

@@ -13,28 +13,29 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 3
     registers: int | None = None
-    prefetch_bias: bool = False  # left alone, Triton prefetches only the operands of products
 
     def launch(self) -> dict[str, Any]:
         sizes = {"QUERIES": self.queries, "KEYS": self.keys, "ROWS": self.rows}
-        prefetch = {"PREFETCH": self.stages if self.prefetch_bias else None}
+        # Told its stages, a loop prefetches the bias too, and not only the operands of products.
+        prefetch = {"PREFETCH": self.stages}
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
         return sizes | prefetch | options
 
 
-# By kernel, for heads up to 32 wide and for heads of 64.
+# By kernel, for heads up to 32 wide and for heads of 64. The first of each pair, here and below,
+# was chosen with scripts/tune_kernels.py on an H100.
 CORE = {
-    "forward": (Tiles(64, 32, rows=2), Tiles(64, 32)),
-    "keys": (Tiles(64, 64, registers=128), Tiles(32, 64)),
-    "queries": (Tiles(64, 32, rows=4, stages=2), Tiles(64, 32, rows=2, stages=2)),
+    "forward": (Tiles(64, 64, stages=2, registers=96), Tiles(64, 32)),
+    "keys": (Tiles(32, 64, registers=96), Tiles(32, 64)),
+    "queries": (Tiles(64, 32, rows=2, registers=168), Tiles(64, 32, rows=2, stages=2)),
     "bias": (Tiles(64, 64, stages=2), Tiles(64, 64, stages=2)),
 }
 # (pair positions, warps, stages) by kernel, for pair widths up to 128 and up to 256.
 POSITIONS = {
-    "project": ((128, 4, 3), (64, 4, 2)),
+    "project": ((64, 4, 3), (64, 4, 2)),
     "project backward": ((64, 4, 3), (32, 4, 2)),
     "gate": ((64, 4, 2), (32, 4, 1)),
-    "gate backward": ((64, 4, 2), (32, 4, 1)),
+    "gate backward": ((32, 4, 2), (32, 4, 1)),
 }
 
 

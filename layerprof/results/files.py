@@ -55,7 +55,7 @@ def _parse(content: bytes, path: Path) -> list[Row]:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Rows hold no cycles, and searching them for some takes longer than reading them."""
+    """For work that makes no cycles, or must not be held up by a search for some."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -88,6 +88,15 @@ def _every_target(model: nn.Module) -> list[Target]:
     return list(found.values())
 
 
+def _is_glue(target: Target) -> bool:
+    """In a block that is made of sub-layers, a loose norm goes with the residuals and dropout."""
+    module, block = target.module, target.ancestors[-1]
+    if isinstance(module, nn.LayerNorm) and block.folded.endswith("*"):
+        has_parts = [bool(sibling._modules) for sibling in block.module.children()]
+        return sum(has_parts) > 2 * has_parts.count(False)
+    return type(module) is nn.Identity
+
+
 def _down_to_sub_layers(targets: Sequence[Target]) -> list[Target]:
     """The children of the model, of each repeated block, and of whatever holds such blocks."""
     opened = {targets[0]}
@@ -95,7 +104,7 @@ def _down_to_sub_layers(targets: Sequence[Target]) -> list[Target]:
         if target.folded.endswith("*") and target.module._modules:
             opened.update([target, *target.ancestors])
     model, *inner = (target for target in targets if opened.issuperset(target.ancestors))
-    return [model, *(target for target in inner if type(target.module) is not nn.Identity)]
+    return [model, *(target for target in inner if not _is_glue(target))]
 
 
 def _matching(targets: Sequence[Target], pattern: str) -> list[Target]:

@@ -55,10 +55,12 @@ class EventClock(HostClock):
         self._current_stream = partial(torch._C._accelerator_getStream, device.index)
 
     def stamp(self) -> torch.Event | None:
-        if self._is_capturing():  # a captured event has no time
+        stream = self._current_stream()
+        # A captured event has no time. The default stream, number 0, is never captured.
+        if stream.stream_id and self._is_capturing():
             return None
         event = self._spare.pop() if self._spare else torch.Event(self.device, enable_timing=True)
-        event.record(self._current_stream())
+        event.record(stream)
         return event
 
     def has_passed(self, stamp: torch.Event) -> bool:

@@ -23,6 +23,7 @@ from layerprof.measuring.entry import Entry
 from layerprof.measuring.environment import describe_environment
 from layerprof.measuring.session import Session, failure
 from layerprof.measuring.workload import Workload
+from layerprof.results.files import collection_paused
 from layerprof.results.ready import Ready
 from layerprof.results.row import Row, Status, unmeasured
 from layerprof.spec.case import Case, Settings
@@ -56,6 +57,7 @@ def _why_not(load: Callable[[], object]) -> str | None:
 class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._has_built = False
         self._handlers: dict[type, Callable[[Any], object]] = {
             Open: self._open,
             Describe: self._describe,
@@ -101,6 +103,7 @@ class Server:
     def build(self, case: Case, seed: int = 0) -> Workload:
         """Clears what the last case left behind, and builds the next."""
         self.announce(None, "building")
+        self._has_built = True
         if "torch._inductor.compile_fx" in sys.modules:
             torch.compiler.reset()
         gc.collect()
@@ -116,8 +119,18 @@ class Server:
             return None
         return Description(tuple(workload.variants), bool(operations_in(workload.baseline)))
 
+    def _import_backends(self, job: Job) -> None:
+        """Before the first case is built, so that all that is new can be frozen like the rest."""
+        self.announce(None, "loading libraries")
+        with collection_paused():
+            for pair in {pair for variant in job.variants for pair in variant.backends}:
+                _why_not(find_backend(*pair).load)
+            gc.freeze()
+
     def _measure(self, job: Job) -> list[Row]:
         try:
+            if not self._has_built and not self.no_gpu:
+                self._import_backends(job)
             workload = self.build(job.case, job.settings.seed)
             self.announce(None, "loading libraries")
             contenders = line_up(workload, job.variants, self.no_gpu, job.companions)

@@ -235,3 +235,19 @@ def test_an_accelerated_boltz_stack_trains_like_the_original():
     expected = list(losses(original))
     assert expected[-1] < 0.8 * expected[0]
     assert list(losses(switched)) == pytest.approx(expected, rel=0.01)
+
+
+def test_distributed_data_parallel(tmp_path):
+    module, z, mask = make(6)
+    layerprof.accelerate(module, "attn=fused")
+    expected = values(lambda module, *given: module(*given), module, z, mask, HALF)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(module)
+        for _ in range(2):  # the second raises if the first left a gradient unreduced
+            found = values(lambda _, *given: wrapped(*given), module, z, mask, HALF)
+    finally:
+        torch.distributed.destroy_process_group()
+    for name, value in expected.items():
+        assert (found[name] - value).norm() <= 1e-2 * value.norm(), name

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 if torch.cuda.is_available():
     globals().update(
         (name, value)
-        for name, value in runpy.run_path(Path(__file__).with_name("cases.py")).items()
+        for name, value in runpy.run_path(str(Path(__file__).with_name("cases.py"))).items()
         if name.startswith("test_") or name == "poisoned_buffers"
     )
 
