@@ -77,8 +77,8 @@ def load_backends(variant: Variant, module: object, no_gpu: str | None) -> dict[
                 raise
         else:
             backends[operation] = backend
-    if all(backend.optional for backend in backends.values()):
-        needed = [op for op, name in variant.backends if not find_backend(op, name).optional]
+    needed = [op for op, name in variant.backends if not find_backend(op, name).optional]
+    if needed and not backends.keys() & needed:
         wanted = " or ".join(OPERATIONS[operation] for operation in needed)
         raise Unavailable(f"this layer has no {wanted} to replace")
     return backends
