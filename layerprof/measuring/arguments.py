@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerprof.measuring.nested import map_tensors, tensors_in
+from layerprof.measuring.nested import map_tensors, tensor_paths, tensors_in
 
 _Slot = tuple[int, torch.Size, torch.dtype, torch.device]  # of an output
 
@@ -59,6 +59,22 @@ class Outputs:
         self._rounding, self._seed = rounding, seed
         self._gradients: dict[_Slot, Tensor] = {}
         self._unsettled: list[_Slot] = []
+        self._paths: list[str] = []
+
+    def order_of(self, returned: Any) -> list[int]:
+        """For each output, its place among the tensors of `returned`.
+
+        The first variant sets the order. Others' dicts are read by key, and anything else in order.
+        """
+        paths = tensor_paths(returned)
+        self._paths = self._paths or paths
+        places = {path: place for place, path in enumerate(paths)}
+        if places.keys() >= set(self._paths):
+            return [places[path] for path in dict.fromkeys([*self._paths, *paths])]
+        return list(range(len(paths)))
+
+    def name(self, index: int) -> str:
+        return self._paths[index] if index < len(self._paths) else f"#{index}"
 
     def mask(self, index: int, output: Tensor) -> Tensor | None:
         if index >= len(self._masks) or (mask := self._masks[index]) is None:

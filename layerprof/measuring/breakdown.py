@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch._C._profiler import _EventType
@@ -95,6 +96,18 @@ class Attribution:
                 start, reached = span_of(event)
                 yield self.owner(start), Kernel(event.name(), start, reached)
 
+    def busy_ms(self, work: Mapping[Owner, list[Kernel]]) -> dict[Owner, float]:
+        """Kernel time on a GPU. On a CPU, all of the step's wall time, Python's included."""
+        spent: dict[Owner, float] = defaultdict(float)
+        if self._device.type == "cuda":
+            return spent | {owner: busy_ms(kernels) for owner, kernels in work.items()}
+        marks = self._trace.marks
+        edges = {edge for span in self.calls + self.nodes for edge in span[:2]}
+        moments = sorted({*marks, *(edge for edge in edges if marks[0] < edge < marks[-1])})
+        for start, end in pairwise(moments):
+            spent[self.owner((start + end + 1) // 2)] += (end - start) / 1e6
+        return spent
+
     def allocations(self) -> list[Allocation]:
         pending, found = list(self._trace.profiler.kineto_results.experimental_event_tree()), []
         while pending:
@@ -128,15 +141,14 @@ def parts_of(attribution: Attribution, train: bool) -> list[Part]:
     for owner, kernel in attribution.work():
         work[owner].append(kernel)
     calls = [owner.name for _, _, owner in attribution.calls if owner.phase == "forward"]
-    kept, parts = attribution.kept_bytes(), []
+    spent, kept, parts = attribution.busy_ms(work), attribution.kept_bytes(), []
     for name in dict.fromkeys([*calls, OUTSIDE]):
-        forward, backward, redone = (
-            work[Owner(name, phase)] for phase in ("forward", "backward", "recompute")
-        )
-        part = Part(name=name, calls=calls.count(name), forward_ms=busy_ms(forward))
-        part.kernels = _top_kernels(forward + backward + redone)
+        owners = [Owner(name, phase) for phase in ("forward", "backward", "recompute")]
+        forward, backward, redone = (spent.get(owner, 0.0) for owner in owners)
+        part = Part(name=name, calls=calls.count(name), forward_ms=forward)
+        part.kernels = _top_kernels(kernel for owner in owners for kernel in work[owner])
         if train:
-            part.backward_ms, part.recompute_ms = busy_ms(backward + redone), busy_ms(redone)
+            part.backward_ms, part.recompute_ms = backward + redone, redone
             part.saved_mib = kept.get(name, 0) / MIB
         parts.append(part)
     total = sum(part.total_ms for part in parts)

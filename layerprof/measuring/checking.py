@@ -12,6 +12,7 @@ from layerprof.measuring.arguments import Arguments
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.judge import GRADIENT, OUTPUT, SUB_LAYER, Judge, Name, Verdict
 from layerprof.measuring.nested import tensors_in
+from layerprof.measuring.pairing import pair_weights
 from layerprof.measuring.precision import PRECISIONS
 from layerprof.measuring.step import Bench, GraphedStep, Step
 from layerprof.measuring.sublayers import SubLayer, hooked, sub_layers
@@ -19,6 +20,8 @@ from layerprof.measuring.workload import Function, Workload
 from layerprof.results.row import Row
 
 _SUB_LAYER_SAMPLE = 2**18  # values kept of each, so that a deep stack's fit in memory
+_NOTABLE_ERROR = 0.05
+_FURTHEST_BY_CHANCE = 1.5  # two independent draws are at most √2 of their size apart
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -49,7 +52,7 @@ class Checker:
         self._masks: dict[Name, Tensor | None] = {}
         self._masks_by_shape: dict[torch.Size, Tensor | None] = {}
         self._judge = self._run_reference()
-        self._judge.plain = self._judge.errors(self._eager_values(reference, bench, self._weights))
+        self._judge.calibrate(self._eager_values(reference, bench, self._weights))
 
     def _run_reference(self) -> Judge:
         bench, exact = self._bench, PRECISIONS["fp32"]
@@ -76,7 +79,7 @@ class Checker:
     ) -> dict[Name, Tensor]:
         seed_device(bench.device.torch, seed)
         outcome = step.run()
-        values = {(OUTPUT, str(n)): output for n, output in enumerate(outcome.outputs)}
+        values = {(OUTPUT, bench.outputs.name(n)): out for n, out in enumerate(outcome.outputs)}
         is_reference = bench is not self._bench
         if is_reference:
             for n, (name, output) in enumerate(values.items()):
@@ -118,49 +121,45 @@ class Checker:
                 self._masks[SUB_LAYER, path] = _sample(mask.expand(shape))
         return values
 
-    def _counterparts(self, function: Function) -> tuple[dict[str, Tensor], str | None]:
-        """The function's weights under the reference's names, and one that differs, if any."""
-        own = Holdings(function).trainable()
-        shared, matched, differing = set(own.values()), {}, None
-        for name, weight in self._weights.items():
-            if weight in shared:
-                matched[name] = weight
-            elif name in own and own[name].shape == weight.shape:
-                if torch.equal(own[name].to(weight), weight):
-                    matched[name] = own[name]
-                else:
-                    differing = name
-        return matched, differing
-
     def check(
         self, function: Function, final_step: Callable[[], Step | GraphedStep] | None
     ) -> Verdict:
         """`final_step` gives the compiled or captured form, where that is what gets timed."""
-        weights, differing = self._counterparts(function)
+        weights, differing = pair_weights(self._weights, Holdings(function).weights())
         values = self._eager_values(function, self._bench, weights)
         if final_step is None:
-            step: Step | GraphedStep = Step(function, weights.values(), self._bench)
+            step: Step | GraphedStep = Step(
+                function, Holdings(function).trainable().values(), self._bench
+            )
         else:
             values = {name: value for name, value in values.items() if name[0] == SUB_LAYER}
             step = final_step()
             values |= self._values(step, self._bench, weights, self._seed)
         verdict = self._judge.verdict(values)
-        if verdict.wrong and self._is_random(step):
+        unpaired = [n for n in self._weights if n not in weights and self._judge.has((GRADIENT, n))]
+        if verdict.wrong and self._draws_its_own_noise(step, verdict):
             verdict.wrong = None
             verdict.empty = "its outputs are random, and its dropout could not be switched off"
         elif verdict.wrong and differing:
-            verdict.wrong += f"; its weights are not the reference's ({differing} differs)"
+            verdict.wrong += f"; its weights are not the reference's ({differing[0]} differs)"
+        elif unpaired:
+            verdict.incomplete = (
+                f"it holds no copy of {len(unpaired)} of the reference's weights, such as "
+                f"{unpaired[0]}, so their gradients were not compared"
+            )
         return verdict
 
-    def _is_random(self, step: Step | GraphedStep) -> bool:
-        """Whether the seed decides the outputs. A race, which no seed decides, is not excused."""
+    def _draws_its_own_noise(self, step: Step | GraphedStep, verdict: Verdict) -> bool:
+        """Whether chance explains the error: the seed decides the outputs, but the reference's
+        seed brings them no nearer than another. A race, which no seed decides, is not excused."""
 
-        def outputs(seed: int) -> list[Tensor]:
-            seed_device(self._bench.device.torch, seed)
-            return [_sample(output).nan_to_num() for output in step.run().outputs]
+        def error_with(seed: int) -> float:
+            values = self._values(step, self._bench, {}, seed)
+            return self._judge.errors(values).largest(OUTPUT) or 0.0
 
-        first, again, other = outputs(0), outputs(0), outputs(1)
-        return all(map(torch.equal, first, again)) and not all(map(torch.equal, first, other))
+        own, other = verdict.errors.largest(OUTPUT) or 0.0, error_with(self._seed + 1)
+        is_seeded = other != own and other == error_with(self._seed + 1)
+        return is_seeded and 0.9 * other <= own <= _FURTHEST_BY_CHANCE
 
     def record(self, verdict: Verdict, row: Row) -> None:
         errors = verdict.errors
@@ -172,3 +171,10 @@ class Checker:
         row.output_error, row.gradient_error = errors.largest(OUTPUT), errors.largest(GRADIENT)
         row.error_ratio = verdict.ratio if math.isfinite(verdict.ratio) else None
         row.worst_tensor = " ".join(verdict.worst) if verdict.worst else None
+        if (row.plain_error or 0) > _NOTABLE_ERROR:
+            plain = self._judge.plain.relative
+            where = max((name for name in plain if name[0] != SUB_LAYER), key=plain.__getitem__)
+            row.notes.append(
+                f"plain PyTorch's own error is large at this precision, most of all in the "
+                f"{' '.join(where)}, so the check is lenient there"
+            )

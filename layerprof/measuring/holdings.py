@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from layerprof.spec.errors import UsageError
+
 _DEEPEST = 5
 _LARGEST_CONTAINER = 1000
 
@@ -25,6 +27,11 @@ def _reachable_from(value: Any) -> dict[str, Any]:
             return {}
         from_torch = value.__globals__.get("__name__", "").partition(".")[0] == "torch"
         used = {} if from_torch else variables.globals
+        # Such as `models.net`, where `models` is a Python module.
+        homes = [vars(home) for home in used.values() if isinstance(home, ModuleType)]
+        names = value.__code__.co_names
+        members = {name: home[name] for home in homes for name in names if name in home}
+        used = {**used, **{k: v for k, v in members.items() if isinstance(v, nn.Module)}}
         defaults = _reachable_from(value.__defaults__) | (value.__kwdefaults__ or {})
         return {**used, **variables.nonlocals, **defaults}
     if isinstance(value, dict | list | tuple):
@@ -61,33 +68,41 @@ class Holdings:
     def modules(self) -> list[nn.Module]:
         return list(dict.fromkeys(module for _, root in self.roots for module in root.modules()))
 
-    def trainable(self) -> dict[str, Tensor]:
-        """Every leaf that receives a gradient, by name."""
+    def weights(self) -> dict[str, Tensor]:
+        """Every parameter, and every leaf of a closure's own, by name."""
         names: dict[Tensor, str] = {}
         for prefix, root in self.roots:
             for name, parameter in root.named_parameters(prefix if len(self.roots) > 1 else ""):
                 names.setdefault(parameter, name.replace("_orig_mod.", ""))
         for name, tensor in self.tensors:
             names.setdefault(tensor, name)
-        return {name: leaf for leaf, name in names.items() if leaf.requires_grad and leaf.is_leaf}
+        return {name: leaf for leaf, name in names.items() if leaf.is_leaf}
+
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: leaf for name, leaf in self.weights().items() if leaf.requires_grad}
 
     @contextmanager
     def converted(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Puts converted stand-ins in the place of the weights and buffers.
 
-        The originals keep their values, gradients and hooks, whatever is done to the stand-ins.
+        The originals keep their values and gradients, whatever is done to the stand-ins, and
+        whatever a module has cached in the meantime is dropped.
         """
         stand_ins: dict[Tensor, Tensor] = {}
         with ExitStack() as undo:
             for module in self.modules:
                 tables: list[Any] = [module._parameters, module._buffers]
+                for slots in (vars(module), *tables):
+                    undo.callback(_put_back, slots, dict(slots.items()))
                 for slots in tables:
-                    undo.callback(slots.update, dict(slots))
                     for name, original in slots.items():
                         if original is None:
                             continue
                         if original not in stand_ins:
-                            stand_ins[original] = _like(original, convert(original.detach()))
+                            stand_ins[original] = _stand_in(original, convert)
+                            if original.is_leaf:  # out of reach of an optimizer in the step
+                                undo.callback(setattr, original, "grad", original.grad)
+                                original.grad = None
                         slots[name] = stand_ins[original]
             # A closure's own tensors have no slot to swap, so their contents are swapped.
             for _, tensor in self.tensors:
@@ -120,10 +135,24 @@ class Holdings:
             yield
 
 
-def _like(original: Tensor, data: Tensor) -> Tensor:
-    if isinstance(original, nn.Parameter):
-        return nn.Parameter(data, original.requires_grad)
-    return data
+def _stand_in(original: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    if nn.parameter.is_lazy(original):
+        raise UsageError("a lazy module has no weights yet; call it once first")
+    data = convert(original.detach())
+    if not isinstance(original, nn.Parameter) and not original.requires_grad:
+        return data
+    stand_in = nn.Parameter(data, original.requires_grad)
+    for hook in (original._backward_hooks or {}).values() if original.requires_grad else ():
+        stand_in.register_hook(hook)
+    return stand_in
+
+
+def _put_back(slots: Any, originals: dict[str, Any]) -> None:
+    """Item by item, which is all that the tables of a TorchScript module allow."""
+    for name in set(slots.keys()) - originals.keys():
+        del slots[name]
+    for name, original in originals.items():
+        slots[name] = original
 
 
 def _refill(tensor: Tensor, data: Tensor, gradient: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """Whether a variant's values are right: its error against fp32, beside plain PyTorch's own."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -40,6 +40,7 @@ class Verdict:
     worst: Name | None
     wrong: str | None = None
     empty: str | None = None  # why the check could not have failed
+    incomplete: str | None = None  # what it had to leave out
 
 
 def _norm(tensor: Tensor, mask: Tensor | None) -> Tensor:
@@ -79,15 +80,25 @@ class Judge:
             norms = [_norm(value - other.detach(), masks.get(name)) for other in alike]
             sizes.append(torch.stack([_norm(value, masks.get(name)), *norms]).min())
         self._sizes = dict(zip(self._reference, _to_floats(sizes), strict=True))
-        self._scales = self._scales_of_errors()
+        self._scales = self._scales_of_errors(noise=())
         self.plain = Errors()
 
-    def _scales_of_errors(self) -> dict[Name, float]:
+    def calibrate(self, plain: Values) -> None:
+        """Takes plain PyTorch's values in the case's precision as the yardstick."""
+        self.plain = self.errors(plain)
+        if noise := {name for name, error in self.plain.relative.items() if 1 < error < math.inf}:
+            self._scales = self._scales_of_errors(noise)
+            self.plain = self.errors(plain)
+
+    def has(self, name: Name) -> bool:
+        return name in self._reference
+
+    def _scales_of_errors(self, noise: Collection[Name]) -> dict[Name, float]:
         roots = {name: math.sqrt(value.numel() or 1) for name, value in self._reference.items()}
         typical = {n: size / roots[n] for n, size in self._sizes.items() if n[0] == GRADIENT}
         scales = dict(self._sizes)
         for name, size in typical.items():
-            if size <= _NEGLIGIBLE * median(typical.values()):
+            if name in noise or size <= _NEGLIGIBLE * median(typical.values()):
                 scales[name] = max(typical.values()) * roots[name]
         # A value that the layer only passes on is judged against itself.
         for name in [name for name, scale in scales.items() if not scale]:
@@ -152,6 +163,8 @@ class Judge:
             return f"{subject} is missing"
         if value.shape != shape:
             return f"{subject} has shape {tuple(value.shape)}, not {shape}"
+        if name[0] == GRADIENT and not value.any():
+            return f"{subject} is missing, or zero"
         if math.isinf(ratio):
             return f"{subject} is not finite"
         return f"{subject} is off by {errors.relative[name]:.1e}, {ratio:.1f} times plain PyTorch"

@@ -1,7 +1,7 @@
 """Tensors inside tuples, lists, dicts and dataclasses."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -22,13 +22,28 @@ def map_tensors(convert: Callable[[Tensor], Tensor], nested: Any) -> Any:
     return tree_map(visit, nested)
 
 
+def _items(nested: Any) -> Iterable[tuple[object, Any]]:
+    if isinstance(nested, tuple | list):
+        return enumerate(nested)
+    if isinstance(nested, Mapping):
+        return nested.items()
+    if is_dataclass(nested) and not isinstance(nested, type):
+        return [(field.name, getattr(nested, field.name)) for field in fields(nested)]
+    return ()
+
+
 def tensors_in(nested: Any) -> list[Tensor]:
     if isinstance(nested, Tensor):
         return [nested]
-    if isinstance(nested, Mapping):
-        nested = list(nested.values())
-    elif is_dataclass(nested) and not isinstance(nested, type):
-        nested = [getattr(nested, field.name) for field in fields(nested)]
-    if isinstance(nested, tuple | list):
-        return [tensor for item in nested for tensor in tensors_in(item)]
-    return []
+    return [tensor for _, item in _items(nested) for tensor in tensors_in(item)]
+
+
+def tensor_paths(nested: Any, path: str = "") -> list[str]:
+    """Where each of `tensors_in(nested)` is, such as `0`, `loss` or `1.pair`."""
+    if isinstance(nested, Tensor):
+        return [path or "0"]
+    return [
+        found
+        for key, item in _items(nested)
+        for found in tensor_paths(item, f"{path}.{key}" if path else str(key))
+    ]

@@ -203,8 +203,8 @@ class Session:
                 checker.record(verdict, entry.row)
                 if verdict.wrong:
                     entry.flag(Status.INACCURATE, verdict.wrong)
-                elif verdict.empty:
-                    entry.flag(Status.UNCHECKED, verdict.empty)
+                elif gap := verdict.empty or verdict.incomplete:
+                    entry.flag(Status.UNCHECKED, gap)
                 if verdict.errors.nonfinite and not verdict.wrong:
                     entry.row.notes.append("some masked outputs are not finite")
 
@@ -252,7 +252,9 @@ class Session:
         for entry, spans in samples.items():
             entry.record_times(spans, rounds_id, "budget" if short else reason)
             if short:
-                entry.row.notes.append(f"to save time on this CPU, only {budgeted} timed steps")
+                entry.row.notes.append(
+                    f"to save time on this CPU, the step was timed only {budgeted}x"
+                )
             entry.row.conditions = worst_conditions(readings)
 
     def _profile(self) -> None:

@@ -67,6 +67,7 @@ class Step:
         self.function, self.bench = function, bench
         self._leaves = [*weights, *bench.arguments.trainable().values()]
         self._has_run = False
+        self._order: list[int] = []
         self.copies_inputs = bench.may_edit_inputs
         self._foreign = function(bench) if isinstance(function, Foreign) else None
 
@@ -110,7 +111,10 @@ class Step:
             outputs = self.function(*args, **kwargs)
         # Leaving autocast drops the cast weights only if no other autocast encloses it.
         torch.clear_autocast_cache()
-        return tensors_in(outputs)
+        tensors = tensors_in(outputs)
+        if len(tensors) != len(self._order):
+            self._order = self.bench.outputs.order_of(outputs)
+        return [tensors[place] for place in self._order]
 
     def _backward(self, outputs: list[Tensor]) -> None:
         tracked = {n: output for n, output in enumerate(outputs) if output.requires_grad}

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import jit, nn
 
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.workload import Function
@@ -40,8 +40,9 @@ def _inside_blocks(module: nn.Module, prefix: str = "") -> Iterator[SubLayer]:
 def sub_layers(function: Function, named: Collection[str] = ()) -> list[SubLayer]:
     """Those that are `named`, or else the children of the function's module or of its blocks."""
     roots = Holdings(function).roots
-    # Hooks inside a compiled module would be ignored, or make it compile again.
-    if any(hasattr(module, "_orig_mod") for _, root in roots for module in root.modules()):
+    # Hooks inside a compiled module would be refused or ignored, or make it compile again.
+    modules = [module for _, root in roots for module in root.modules()]
+    if any(hasattr(m, "_orig_mod") or isinstance(m, jit.ScriptModule) for m in modules):
         return []
     if named:
         paths = (pair for _, root in roots for pair in root.named_modules())

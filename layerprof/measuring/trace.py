@@ -36,10 +36,14 @@ class Trace:
     events: list[Any]  # raw Kineto events, which take half the time of parsed ones
     kernels: list[Kernel]
     calls: list[tuple[int, int, str]]  # the start, end and name of each call of a sub-layer
-    forward_end_ns: int
+    marks: list[int]  # the start of the step, and the end of each pass
     peak_bytes: int
     forward_peak_bytes: int
     kept_bytes: int
+
+    @property
+    def forward_end_ns(self) -> int:
+        return self.marks[1]
 
 
 def busy_ms(kernels: Iterable[Kernel]) -> float:
@@ -113,7 +117,7 @@ def trace_step(
     levels = list(accumulate((size for at, size in changes if at >= marks[0]), initial=0))
     forward = levels[: 1 + sum(marks[0] <= at <= marks[1] for at, _ in changes)]
     memory = max(levels), max(forward), forward[-1]
-    return Trace(profiler, events, kernels, sorted(calls), marks[1], *memory)
+    return Trace(profiler, events, kernels, sorted(calls), marks, *memory)
 
 
 def detach_profiler(device: Device) -> None:

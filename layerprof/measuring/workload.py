@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from layerprof.spec.errors import UsageError
 from layerprof.spec.variants import Variant
@@ -37,6 +37,16 @@ class Traits:
     load: Callable[[], object] = lambda: None  # raises Unavailable, with the cause and the fix
     needs_gpu: bool = False
     overhead_over: str | None = None  # the variant that does the same work without its wrapper
+
+
+def _holding(function: Function, modules: list[nn.Module]) -> Function:
+    """Modules passed as arguments are found as the function's own, and treated like them."""
+
+    def call(*args: Any, _held: object = modules, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = getattr(function, "__name__", type(function).__name__)
+    return call
 
 
 @dataclass
@@ -80,6 +90,9 @@ class Workload:
                 raise UsageError(f"the variant {name!r} needs text for a name, and a callable")
         if not isinstance(self.inputs, tuple | list):
             self.inputs = (self.inputs,)
+        arguments = *self.inputs, *self.kwargs.values()
+        if modules := [argument for argument in arguments if isinstance(argument, nn.Module)]:
+            self.variants = {name: _holding(f, modules) for name, f in self.variants.items()}
 
     @property
     def baseline(self) -> Function:

@@ -87,7 +87,7 @@ class _Strip:
         self.title = " · ".join(filter(None, [case_title(rows[0]), *shared_run(rows)]))
         self.as_lines = sum(length > 0 for length in panels.lengths(self.curves)) > 1
         self.labels = [self._label(curve) for curve in self.curves]
-        fitting = max(1, 170 // (8 + max(map(len, self.labels))))
+        fitting = max(1, 150 // (10 + max(map(len, self.labels))))
         self.columns = math.ceil(len(self.labels) / math.ceil(len(self.labels) / fitting))
         self.notes = [
             (line, colour)

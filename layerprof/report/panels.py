@@ -97,9 +97,7 @@ def _mark_failures(axes: Axes, curves: Sequence[Curve]) -> float:
         return 0.0
     band = min(0.3, 0.03 + 0.045 * len(failing))
     axes.add_artist(Rectangle((0, 1 - band), 1, band, transform=axes.transAxes, fc="#ffebe9"))
-    axes.text(
-        0.015, 1 - band / 2, "failed", transform=axes.transAxes, color=RED, size=8, va="center"
-    )
+    axes.text(1, 1.01, "✕ no result", transform=axes.transAxes, color=RED, size=8, ha="right")
     for place, curve in enumerate(failing, 1):
         xs = _spread([row.seq for row in curve.rows if row.seq and not is_sound(row)], MOST_MARKERS)
         ys = [1 - band * place / (len(failing) + 1)] * len(xs)
@@ -143,7 +141,7 @@ def bars(axes: Axes, curves: Sequence[Curve], figure: str) -> None:
     shown = _spread(lengths(curves), max(2, min(MOST_TICKS, MOST_BARS // len(curves))))
     width, tallest = 0.84 / len(curves), 0.0
     count = len(shown) * len(curves)
-    font = {"size": min(7.5, 220 / count), "rotation": 90 * (count > 8)}
+    font = {"size": min(7.5, 220 / count), "rotation": 90 * (count > 5)}
     whiskers = []
     for place, curve in enumerate(curves):
         by_length = {row.seq or 0: row for row in curve.rows}

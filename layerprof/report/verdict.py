@@ -79,7 +79,7 @@ def _compile_payback(rows: Sequence[Row]) -> Iterator[str]:
         if row.eager_step_ms is None or row.status == Status.INACCURATE:
             continue
         cache = ", from a warm cache" if row.compile_cached else ""
-        breaks = f", {row.graph_breaks} graph breaks" if row.graph_breaks else ""
+        breaks = f", graph breaks: {row.graph_breaks}" if row.graph_breaks else ""
         steps = row.compile_payback_steps
         outcome = f"pays after {steps:,} steps" if steps else "does not pay"
         yield (

@@ -99,6 +99,9 @@ class ResultsFile:
     ) -> None:
         self.path = Path(path)
         self.rows: list[Row] = []
+        self._is_new = not os.path.lexists(path)
+        if not self._is_new and not os.path.isfile(path):  # noqa: PTH113  it never raises
+            raise UsageError(f"cannot write {path}: it is not a regular file")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self.path.open("a+b", buffering=0)
@@ -152,9 +155,12 @@ class ResultsFile:
                 "and --resume continues from them"
             ) from None
         self._keep += len(lines)
+        self._is_new = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._is_new:  # nothing was ever written
+            self.path.unlink(missing_ok=True)
         self._file.close()

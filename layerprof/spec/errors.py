@@ -3,6 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_ALSO_CALLED = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "gpu": "cuda",
+    "eval": "infer",
+}
+
 
 class UsageError(ValueError):
     """The request itself is wrong. The message is one line that names the cause."""
@@ -29,6 +37,7 @@ def unknown(what: str, value: object, valid: Iterable[str]) -> UsageError:
     names = {spelling(name): name for name in valid}
     problem = f"unknown {what} {str(value)!r}"
     typed = spelling(value)[:100]
+    typed = _ALSO_CALLED.get(typed, typed)
     swapped = [name for name in names if sorted(name) == sorted(typed)]
     if nearest := swapped or get_close_matches(typed, names, n=1, cutoff=0.5):
         return UsageError(f"{problem}; did you mean {names[nearest[0]]!r}?")

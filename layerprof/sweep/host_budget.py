@@ -27,10 +27,16 @@ class Point(NamedTuple):
     mib: float
 
 
-def extrapolate(lengths: Sequence[int], values: Sequence[float], seq: int, most: float) -> float:
-    """From the two longest lengths. Growth steepens with length, so it errs on the high side."""
+def extrapolate(
+    lengths: Sequence[int], values: Sequence[float], seq: int, most: float, at_least: bool
+) -> float:
+    """From the two longest lengths. Growth steepens with length, so the estimate allows for more
+    of it than was seen, and the lower bound for less."""
     seen = growth_exponent(lengths[-2:], values[-2:])
-    exponent = most if seen is None else min(most, max(seen, 0) + 0.4)
+    if seen is None:
+        exponent = 0.0 if at_least else most
+    else:
+        exponent = min(most, max(seen, 0) + (-0.4 if at_least else 0.4))
     return values[-1] * (seq / lengths[-1]) ** exponent
 
 
@@ -44,13 +50,20 @@ class HostBudget:
         self._measure, self._clock, self._free_bytes = measure, clock, free_bytes
         self._points: dict[Hashable, list[Point]] = defaultdict(list)
         self._spent: dict[Hashable, float] = defaultdict(float)
+        self._unavailable: dict[Hashable, str | None] = {}
 
     def measure(self, job: Job) -> list[Row]:
         for probe in self._probes(job):
-            if self._objection(probe) or not any(row.step_ms for row in self._run(probe)):
+            if self._objection(job, at_least=True) or self._objection(probe):
+                break
+            if not any(row.step_ms for row in self._run(probe)):
                 break
         if objection := self._objection(job):
-            return unmeasured(job, *objection)
+            rows = unmeasured(job, *objection)
+            for row in rows:  # what cannot run here at any length keeps its own reason
+                if reason := self._unavailable.get((row.series, row.variant)):
+                    row.status, row.detail = Status.UNAVAILABLE, reason
+            return rows
         return self._run(replace(job, seconds=self._seconds_left(job)))
 
     def _seconds_left(self, job: Job) -> float:
@@ -81,28 +94,36 @@ class HostBudget:
         rows = self._measure(job)
         compiling = sum(row.first_call_s or 0 for row in rows if row.graph_breaks is not None)
         self._spent[job.case.series] += self._clock() - began - compiling
+        for row in rows:
+            if row.status == Status.UNAVAILABLE:
+                self._unavailable[row.series, row.variant] = row.detail
         if measured := [row for row in rows if row.step_ms]:
             seconds = sum(row.step_ms or 0 for row in measured) / 1000
             mib = max(row.peak_mib or 0 for row in measured)
             self._points[job.case.series].append(Point(job.case.seq or 0, seconds, mib))
         return rows
 
-    def _objection(self, job: Job) -> tuple[Status, str] | None:
+    def _objection(self, job: Job, at_least: bool = False) -> tuple[Status, str] | None:
         points, seq = self._points[job.case.series], job.case.seq or 0
         if not points:
             return None
         lengths, seconds, mib = zip(*points, strict=True)
-        if job.case.layer not in LAYERS and seq > _FURTHEST_GUESS * lengths[-1]:
+        is_far = seq > _FURTHEST_GUESS * lengths[-1]
+        if is_far and job.case.layer not in LAYERS:
             return None
-        needed, free = extrapolate(lengths, mib, seq, 3) / 1024, self._free_bytes() / 2**30
+        needed, free = (
+            extrapolate(lengths, mib, seq, 3, at_least) / 1024,
+            self._free_bytes() / 2**30,
+        )
         if needed * _MEMORY_MARGIN > free:
-            return Status.OOM, (
-                f"skipped, since it would need about {needed:,.0f} GiB and {free:,.0f} GiB are free"
-            )
-        step = extrapolate(lengths, seconds, seq, 3.3)
+            need = "far more" if is_far else f"about {needed:,.0f} GiB"
+            return Status.OOM, f"skipped, since {free:,.0f} GiB are free and it would need {need}"
+        step = extrapolate(lengths, seconds, seq, 3.3, at_least)
         if _FEWEST_STEPS * step > max(self._seconds_left(job), 1):
             cure = "use a GPU" + ", or --effort careful" * (job.settings.effort != "careful")
-            return Status.UNAVAILABLE, (
-                f"skipped, since a step would take about {step:,.0f} s on this CPU; {cure}"
+            taken = "too long" if is_far else f"about {step:,.0f} s"
+            return (
+                Status.UNAVAILABLE,
+                f"skipped, since a step would take {taken} on this CPU; {cure}",
             )
         return None

@@ -49,6 +49,11 @@ def one_of(valid: Iterable[str]) -> Callable[[str, Any], str]:
 
 
 def parse_layer(what: str, value: object) -> str:
+    if callable(value):
+        raise UsageError(
+            'run takes a layer\'s name or "FILE.py:FUNCTION"; layerprof.measure takes a module, a '
+            "callable or a Workload"
+        )
     name = text(what, value).strip()
     home, colon, function = name.rpartition(":")
     if not colon:

@@ -22,11 +22,22 @@ def arguments(args: tuple, kwargs: dict[str, object]) -> list[object]:
     return [value for value in (*args, *kwargs.values()) if type(value) not in _PLAIN]
 
 
-def shapes_and_length(inputs: list[object]) -> tuple[tuple[torch.Size, ...], int | None]:
+def is_sequence_first(model: torch.nn.Module) -> bool:
+    """PyTorch's own transformers and recurrent layers take (N, batch, channels) by default."""
+    if not type(model).__module__.startswith("torch.nn"):
+        return False
+    declared = (module.batch_first for module in model.modules() if hasattr(module, "batch_first"))
+    return not next(declared, True)
+
+
+def shapes_and_length(
+    inputs: list[object], sequence_first: bool
+) -> tuple[tuple[torch.Size, ...], int | None]:
     """The length is a token mask's, or else the first (..., N, channels) or ids (..., N)."""
     batches = [value for value in inputs if isinstance(value, Mapping)]
     masks = tensors_of([batch.get(key) for batch in batches for key in _TOKEN_MASKS])
     tensors = [tensor for tensor in tensors_of(inputs) if not tensor.is_nested]
     lengths = [mask.shape[-1] for mask in masks if mask.ndim]
+    lengths += [len(it) for it in tensors if sequence_first and it.ndim == 3]
     lengths += [it.shape[-2 if it.is_floating_point() else -1] for it in tensors if it.ndim > 1]
     return tuple(tensor.shape for tensor in tensors), next(iter(lengths), None)

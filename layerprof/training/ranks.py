@@ -36,8 +36,10 @@ class Exchange:
         with suppress(RuntimeError):  # the store's host has gone; the job's own error matters more
             self._store.set(key, value)  # type: ignore[arg-type]
 
-    def publish(self, report: RankReport) -> None:
+    def publish(self, report: RankReport, will_gather: bool) -> None:
         self._post(f"report/{self.rank}", msgspec.msgpack.encode(report))
+        if not will_gather or (self.rank and self._size > _MOST_READERS):
+            self._post(f"done/{self.rank}", b"1")
 
     def gather(self, own: RankReport) -> list[RankReport]:
         """Waits a bounded time, and only for ranks that are watching too."""
@@ -51,9 +53,18 @@ class Exchange:
                 if self._arrives(rank, deadline):
                     posted = self._store.get(f"report/{rank}")
                     reports[rank] = msgspec.msgpack.decode(posted, type=RankReport)
+            self._leave_together(list(reports), deadline)
         if missing := [rank for rank in others if rank not in reports]:
             own.note(f"No report came from rank {listing(missing)}.")
         return list(reports.values())
+
+    def _leave_together(self, others: list[int], deadline: float) -> None:
+        """Rank 0 may host the store, and must not take it away from those still reading."""
+        self._post(f"done/{self.rank}", b"1")
+        while not self.rank and others and time.monotonic() < deadline:
+            if self._store.check([f"done/{rank}" for rank in others]):
+                return
+            time.sleep(0.01)
 
     def _arrives(self, rank: int, deadline: float) -> bool:
         while not self._store.check([f"report/{rank}"]):

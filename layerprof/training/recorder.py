@@ -10,7 +10,7 @@ import torch
 
 from layerprof.training import torch_internals as internals
 from layerprof.training.boundaries import Boundaries
-from layerprof.training.inputs import shapes_and_length, tensors_of
+from layerprof.training.inputs import is_sequence_first, shapes_and_length, tensors_of
 from layerprof.training.kept import KeptMemory
 from layerprof.training.targets import Target
 from layerprof.training.timeline import BOOKKEEPING, NOBODY, HostClock, Owner, Path, Phase, Timeline
@@ -95,7 +95,7 @@ class Recorder:
             self.overflowed = True
             self.stop()
         elif self._first in (None, target):
-            shapes, length = shapes_and_length(inputs)
+            shapes, length = shapes_and_length(inputs, is_sequence_first(target.module))
             self.length = max(self.length or 0, length or 0) or None
             if self._first is None:
                 self._first = target

@@ -67,7 +67,7 @@ class Profile:
             with suppress(RuntimeError):  # the device may be stuck, or broken by that error
                 sampler.read(wait=False)
         if exchange:
-            exchange.publish(self.report)
+            exchange.publish(self.report, will_gather=error is None)
             if error is None:
                 self._other_ranks = exchange.gather(self.report)
 

@@ -168,6 +168,7 @@ class Server:
         self.announce(None, "loading libraries")
         causes = {}
         for name, preset in PRESETS.items():
-            found = (_why_not(find_backend(*pair).load) for pair in preset.backends.items())
+            backends = (find_backend(*pair) for pair in preset.backends.items())
+            found = (_why_not(backend.load) for backend in backends if not backend.optional)
             causes[name] = next(filter(None, found), None)
         return causes

@@ -139,7 +139,7 @@ def test_boltzs_masks_overflow_in_fp16_and_the_row_says_so(source, status):
     assert bool(row.nonfinite) == (source == "boltz")
 
 
-@pytest.mark.parametrize(("seq", "train"), product([384, 385], [True, False]))
+@pytest.mark.parametrize(("seq", "train"), list(product([384, 385], [True, False])))
 def test_the_msa_block_is_chunked_as_boltzs_own_stack_chunks_it(seq, train):
     ours = workload("msa-block", {"c_z": 1}, seq=seq).baseline.train(train)
     from boltz.model.modules.trunkv2 import MSAModule

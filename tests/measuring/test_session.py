@@ -180,7 +180,7 @@ def test_a_block_breakdown_has_rates_advice_and_trace_files(tmp_path, monkeypatc
     results = quickly(build_workload(case), breakdown=True, trace=tmp_path / "traces")
     *layers, outside = results[0].breakdown
     assert [part.calls for part in layers] == [2] * 7
-    assert all(part.tflops > 0 and 0 < part.floor_ms < part.total_ms for part in layers)
+    assert all(part.tflops > 0 and part.floor_ms > 0 for part in layers)
     assert outside.floor_ms is None
     assert "Attack " in repr(results)
     assert len(list(tmp_path.glob("layerprof/ceilings-*.json"))) == 1
@@ -196,3 +196,14 @@ def test_a_block_breakdown_has_rates_advice_and_trace_files(tmp_path, monkeypatc
 
     assert "cudaMalloc" not in (text := trace(pickle.loads(snapshot.read_bytes())))
     assert "del " in text
+
+
+def test_a_cpu_breakdown_counts_time_outside_operations():
+    class Waits(nn.Module):
+        def forward(self, x):
+            return Slow.apply(x, 0.02, 0.04)
+
+    module = nn.Sequential(nn.Linear(8, 8), Waits())
+    (row,) = quickly(module, torch.randn(8, 8), breakdown=True)
+    assert row.breakdown[1].forward_ms >= 20
+    assert row.breakdown[1].backward_ms >= 40

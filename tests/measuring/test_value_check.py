@@ -153,3 +153,57 @@ def test_values_are_checked_after_compiling(x):
     variants = {"a": module, "b": miscompiled}
     found = statuses(variants, x, variant=["b", "a+compile", "b+compile"], precision="fp32")
     assert found == {"b": "ok", "a+compile": "ok", "b+compile": "inaccurate"}
+
+
+def test_dicts_are_compared_by_key(x):
+    variants = {
+        "a": lambda x: {"u": x.sin(), "v": x.cos()},
+        "reordered": lambda x: {"v": x.cos(), "u": x.sin()},
+        "swapped": lambda x: {"v": x.sin(), "u": x.cos()},
+    }
+    _, reordered, swapped = layerprof.measure(variants, x, effort="quick")
+    assert (reordered.status, swapped.status) == ("ok", "inaccurate")
+    assert only_row(variants, x, mode="infer").worst_tensor in ("output u", "output v")
+
+
+def test_weight_gradients_are_compared_whatever_the_weights_are_called(x):
+    module = Residual()
+    renamed, hooked = (nn.Sequential(copy.deepcopy(module)) for _ in range(2))
+    hooked[0].inner.weight.register_hook(lambda gradient: 1.1 * gradient)
+    packed = torch.stack([module.inner.weight, module.outer.weight]).detach().requires_grad_()
+    biases = module.inner.bias, module.outer.bias
+
+    def with_packed_weights(x):
+        hidden = nn.functional.linear(x, packed[0], biases[0]).tanh()
+        return x + nn.functional.linear(hidden, packed[1], biases[1])
+
+    variants = {"a": module, "renamed": renamed, "hooked": hooked, "packed": with_packed_weights}
+    variants["frozen"] = copy.deepcopy(module).requires_grad_(False)
+    assert statuses(variants, x) == {
+        "a": "ok",
+        "renamed": "ok",
+        "hooked": "inaccurate",
+        "packed": "unchecked",
+        "frozen": "inaccurate",
+    }
+
+
+@pytest.mark.parametrize("factor", [1.05, 2, 10])
+def test_the_same_dropout_does_not_excuse_a_wrong_value(x, factor):
+    def dropped(x):
+        return nn.functional.dropout(x.sin(), 0.1)
+
+    assert statuses({"a": dropped, "b": lambda x: factor * dropped(x)}, x)["b"] == "inaccurate"
+
+
+def test_a_gradient_that_is_only_rounding_does_not_set_the_error(x):
+    module = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
+    row = only_row(lambda x: module(x).square().mean(), x)
+    assert row.status == "ok"
+    assert row.error < 1
+
+
+def test_torchscript_runs_beside_its_original(x):
+    module = Residual()
+    variants = {"plain": module, "script": torch.jit.script(module)}
+    assert statuses(variants, x, precision="fp32") == {"plain": "ok", "script": "ok"}

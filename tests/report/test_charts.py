@@ -51,7 +51,7 @@ def test_failures_are_named_and_never_drawn_as_results():
     )
     assert len(speedup.patches) == 5
     shown = texts(rows)
-    assert {"oom", "inaccurate", "failed"} <= set(shown)
+    assert {"oom", "inaccurate", "✕ no result"} <= set(shown)
     assert "✕ torch at N=1024: oom; cueq at N=768: inaccurate." in shown
 
 

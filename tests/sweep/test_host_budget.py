@@ -71,3 +71,26 @@ def test_a_session_short_of_time_takes_fewer_samples_and_says_so():
     assert (row.status, row.rounds, row.stopped_by) == ("unchecked", 1, "budget")
     assert "no time to check" in row.detail
     assert row.peak_mib is not None
+
+
+def test_a_hopeless_length_is_refused_after_the_shortest_trials():
+    machine = Machine(0.4, 22)
+    assert machine.run(4096)[0].status == "oom"
+    assert max(machine.lengths) <= 128
+
+
+def test_a_variant_that_needs_a_gpu_says_so_at_a_skipped_length_too():
+    machine = Machine(0.4, 2)
+
+    def measure(job):
+        reason = {"detail": "needs a GPU"}
+        return [
+            *machine.measure(job),
+            Row.of(job.case, "cueq", Status.UNAVAILABLE, job.settings, **reason),
+        ]
+
+    job = Job(
+        Case(layer="pairformer", seq=512), (Variant("torch"), Variant("cueq")), "torch", Settings()
+    )
+    plain, cueq = HostBudget(measure, lambda: machine.now, lambda: 2**31).measure(job)
+    assert (plain.status, cueq.status, cueq.detail) == ("oom", "unavailable", "needs a GPU")

@@ -177,3 +177,28 @@ def test_a_profiler_started_afterwards_still_sees_kernels():
         with torch.profiler.profile() as profiler:
             x.cos()
         assert any("cos_kernel" in event.name for event in profiler.events())
+
+
+def test_modules_are_found_among_the_arguments_and_in_python_modules(used, monkeypatch):
+    x = torch.randn(16, 8)
+    monkeypatch.setattr(copy, "net", used, raising=False)
+    before = state_of(used)
+    layerprof.measure(lambda module, x: module(x), used, x, effort="quick")
+    layerprof.measure(lambda x: copy.net(x), x, effort="quick")
+    assert state_of(used) == before
+
+
+def test_a_step_with_an_optimizer_and_a_cache_leaves_neither_changed(used):
+    optimizer = torch.optim.SGD(used.parameters(), lr=1)
+
+    def step(x):
+        optimizer.step()
+        optimizer.zero_grad()
+        used.cache = x.detach()
+        return used(x)
+
+    x = torch.randn(16, 8)
+    before = state_of(used)
+    layerprof.measure(step, x, effort="quick")
+    assert state_of(used) == before
+    assert not hasattr(used, "cache")

@@ -413,3 +413,12 @@ def test_a_cuda_graph_can_be_captured_in_a_sampled_step():
         graph.replay()
         profile.step()
     assert torch.allclose(replayed, expected) and profile.rows()[0].forward_ms > 0
+
+
+def test_a_sequence_first_transformer_is_grouped_by_its_length():
+    encoder = nn.TransformerEncoderLayer(8, 2, 16)
+    with layerprof.watch(encoder, every=1) as profile:
+        for length in (16, 32):
+            encoder(torch.randn(length, 2, 8))
+            profile.step()
+    assert set(profile.to_dataframe().length) == {16, 32}
