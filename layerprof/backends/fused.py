@@ -2,15 +2,16 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from layerprof.backends import cueq, plain
 from layerprof.backends.backend import Backend, require, set_forward
 from layerprof.measuring.contender import Proof
+from layerprof.spec.errors import Unavailable
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -85,6 +86,13 @@ def _fold_residuals(block: Any) -> None:
             set_forward(block, plain.pair_block)
 
 
+def _load() -> None:
+    fix = "it needs Triton 3.6 or later, which comes with torch 2.10"
+    if TorchVersion(require("triton", fix).__version__) < "3.6":
+        raise Unavailable(fix)
+    require("layerprof.kernels.triangle_attention", fix)
+
+
 def _if_installed(backend: Backend) -> Backend:
     proofs = tuple(replace(proof, required=False) for proof in backend.proofs)
     return replace(backend, proofs=proofs, optional=True)
@@ -99,7 +107,7 @@ _PROOF = Proof(
 ATTENTION = Backend(
     _install,
     (_PROOF,),
-    partial(require, "layerprof.kernels.triangle_attention", "pip install 'triton>=3.6'"),
+    _load,
     needs_gpu=not _INTERPRETED,
     prepare_block=_fold_residuals,
 )

@@ -56,6 +56,13 @@ class _Layout:
         return key_mask(mask if self.starting else mask.mT)
 
 
+def _sum_over_positions(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """Asked for a 16-bit product, cuBLAS also adds its partial sums in 16 bits."""
+    if not gradient.is_cuda:
+        return gradient.T @ inputs
+    return torch.mm(gradient.T, inputs, out_dtype=torch.float32).to(inputs.dtype)
+
+
 def _new_output(z: Tensor, weights: Tensor, dropout: Tensor | None) -> Tensor:
     dtype = weights.dtype if dropout is None else torch.promote_types(z.dtype, dropout.dtype)
     return z.new_empty(z.shape, dtype=dtype)
@@ -148,7 +155,7 @@ def triangle_attention_backward(
             d_projected, deltas, *shape.places, padded(shape.n), *shape.channels, shape.inner,
             shape.step, shape.head_dim,
         )  # fmt: skip
-        d_out_weight = per_position.T @ gated
+        d_out_weight = _sum_over_positions(per_position, gated)
         d_bias = core.backward_into(
             shape.qkv(d_projected), shape.qkv(projected), bias, shape.key_mask(mask),
             shape.by_head(d_attended), log_totals, deltas,
@@ -165,7 +172,7 @@ def triangle_attention_backward(
             None if dropout is None else d_out, d_z, per_position, norm_sums, *shape.places,
             padded(shape.n), eps, *shape.channels, 4 * shape.inner, heads,
         )  # fmt: skip
-        d_weights = (d_projected.T @ per_position)[: len(weights)]
+        d_weights = _sum_over_positions(d_projected, per_position)[: len(weights)]
     return d_z, norm_sums.sum(0).to(norm_weight.dtype), d_weights, d_out_weight
 
 

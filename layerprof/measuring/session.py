@@ -91,11 +91,15 @@ class Session:
             with self._attempt(entry, "first call"):
                 entry.start(self._bench)
                 self._measure_reserved(entry)
-        self._check_values()
+        self._check_later: list[Entry] = []
+        self._check_values(self._alive())
         self._sample()
         self._profile()
+        measured = [entry for entry in self._check_later if entry.step]
         for entry in entries:
             entry.step = None
+        if measured:
+            self._check_values(measured, rebuild=True)
         waiting = [entry for entry in entries if entry.waits_for_room]
         if len(waiting) == len(entries):  # each made room for the next, so none can wait its turn
             for entry in waiting:
@@ -105,6 +109,9 @@ class Session:
 
     def _alive(self, companions: bool = False) -> list[Entry]:
         return [e for e in self._together if e.step and (companions or not e.contender.companion)]
+
+    def _holds_graphs(self) -> bool:
+        return any(entry.variant.graph for entry in self._alive(companions=True))
 
     @contextmanager
     def _attempt(self, entry: Entry, phase: str) -> Iterator[None]:
@@ -133,7 +140,7 @@ class Session:
         if status == Status.ERROR:
             entry.row.warnings.append("".join(traceback.format_exception(error, limit=-4))[-2000:])
         if status == Status.OOM:
-            entry.waits_for_room = any(other.variant.graph for other in self._alive(True))
+            entry.waits_for_room = self._holds_graphs()
             self._release(error)
 
     def _release(self, error: Exception) -> None:
@@ -164,11 +171,11 @@ class Session:
         spent = time.perf_counter() - self._started
         return (self.seconds - spent) / (fmean(eager) * len(alive)) - 1
 
-    def _check_values(self) -> None:
+    def _check_values(self, checked: list[Entry], rebuild: bool = False) -> None:
         affordable = self._rounds_left() >= _ROUNDS_TO_CHECK + _FEWEST_ROUNDS
         if not (self.settings.check and affordable):
             why = _NO_TIME if self.settings.check else "the value check was switched off"
-            for entry in self._alive():
+            for entry in checked:
                 entry.flag(Status.UNCHECKED, why)
             return
         holdings, bench = holdings_of(self.workload, self.contenders), self._bench
@@ -177,9 +184,10 @@ class Session:
                 self.workload.check_inputs, self.workload.kwargs, bench.place, bench.train
             )
             bench = replace(bench, arguments=arguments)
-        needs_twin = bench is not self._bench or (bench.train and bool(holdings.dropout_rates()))
+        has_dropout = bench.train and bool(holdings.dropout_rates())
+        needs_twin = rebuild or has_dropout or bench is not self._bench
         by_reference: dict[int, tuple[Function, list[Entry]]] = {}
-        for entry in self._alive():
+        for entry in checked:
             reference = self.workload.reference_for(entry.variant.base)
             by_reference.setdefault(id(reference), (reference, []))[1].append(entry)
         with holdings.without_dropout(), warnings.catch_warnings():
@@ -217,8 +225,11 @@ class Session:
         except Exception as error:
             self.device.check_health()
             why = "did not fit" if is_out_of_memory(error) else f"failed: {describe(error)}"
-            for entry in entries:
-                entry.flag(Status.UNCHECKED, f"{subject} {why}")
+            if is_out_of_memory(error) and self._holds_graphs():
+                self._check_later += entries  # once the graphs' pools are free
+            else:
+                for entry in entries:
+                    entry.flag(Status.UNCHECKED, f"{subject} {why}")
             self._release(error)
 
     def _time(self, entry: Entry) -> Spans | None:

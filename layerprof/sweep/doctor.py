@@ -1,5 +1,6 @@
 """`layerprof doctor`: launches every backend for real, and names the cause of each failure."""
 
+from layerprof.report.cells import kernel_name
 from layerprof.report.formats import definitions
 from layerprof.results.ready import Ready
 from layerprof.results.row import FAILURES, Row, Status
@@ -44,8 +45,8 @@ def _launch(station: Station, case: Case, variants: list[Variant]) -> list[Row]:
 
 def _finding(row: Row, does_not_load: str | None) -> str:
     if row.status == Status.OK:
-        launched = [names[0][:60] for names in row.kernels.values() if names]
-        return "ok" + f": launched {', '.join(launched)}" * bool(launched)
+        launched = [kernel_name(names[0])[:60] for names in row.kernels.values() if names]
+        return "ok" + f": launched {', '.join(dict.fromkeys(launched))}" * bool(launched)
     causes = dict.fromkeys(filter(None, [row.detail, does_not_load]))
     return f"{row.status}: {'. Also, '.join(causes)}"
 

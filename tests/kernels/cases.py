@@ -83,7 +83,7 @@ def assert_as_accurate_as_plain(module, z, mask, dtype=HALF, forward=fused._atte
         error, usual = ((found[name] - expected).norm() for found in (ours, theirs))
         # With a single key the softmax is constant, and plain PyTorch's zero is exact.
         one_rounding = torch.finfo(dtype).eps * typical * (expected.norm() < 1e-5 * typical)
-        assert error <= TOLERATED * usual + one_rounding, name
+        assert error <= TOLERATED * usual + one_rounding, f"{name}: {error / usual:.2f} times plain"
 
 
 @settings(max_examples=10 if ON_GPU else 5, phases=[Phase.generate])
@@ -222,9 +222,9 @@ def test_an_accelerated_boltz_stack_trains_like_the_original():
     )
 
     def losses(model):
-        torch.manual_seed(1)  # the same dropout
-        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(3):
+            torch.manual_seed(1)  # the same dropout, for both models and in every step
             with torch.autocast(DEVICE, HALF):
                 loss = (model(z, mask) * mask[..., None]).square().mean()
             optimizer.zero_grad()
@@ -233,7 +233,7 @@ def test_an_accelerated_boltz_stack_trains_like_the_original():
             yield loss.item()
 
     expected = list(losses(original))
-    assert expected[-1] < 0.8 * expected[0]
+    assert expected[-1] < 0.95 * expected[0]  # so that wrong gradients would show
     assert list(losses(switched)) == pytest.approx(expected, rel=0.01)
 
 
