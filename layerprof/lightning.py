@@ -84,7 +84,8 @@ class LayerProfCallback(*_callback_classes()):  # type: ignore[misc]
             self.profile.stop(exception)
 
     def _log(self, trainer: Any, profile: Profile, step: int, sample: Totals) -> None:
-        global_step = self._global_steps.pop(step)
+        global_step = self._global_steps[step]
+        self._global_steps = {later: at for later, at in self._global_steps.items() if later > step}
         metrics = {"layerprof/step_ms": sample.step_ms}
         if sample.length:
             metrics["layerprof/length"] = sample.length

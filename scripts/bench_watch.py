@@ -127,6 +127,7 @@ def overhead(model, step, rounds):
         reading.append(wall_ms(partial(sampler.read, wait=True)))
         return ms + reading[-1]
 
+    sampled()  # the first two are whole, and are timed below
     sampled()
     times, bare = alternate(sampled, plain, rounds)
     profile.stop()
@@ -139,11 +140,19 @@ def overhead(model, step, rounds):
         with layerprof.watch(model):
             return wall_ms(step)
 
+    def second_sample():
+        with layerprof.watch(model) as fresh:
+            step()
+            synchronize()
+            fresh.step()
+            return wall_ms(step)
+
     def hooked():
         return wall_ms(partial(within, partial(synchronising_hooks, model), step))
 
     few = max(rounds // 4, 2)
     counting = report_cost("sampled step that counts memory", *alternate(first_sample, plain, few))
+    report_cost("first warm sample, of every block", *alternate(second_sample, plain, few))
     report_cost("hooks that synchronise", *alternate(hooked, plain, few))
     with layerprof.watch(model, every=10**6) as idle:
         idle_ms = wall_ms(idle.step, 10_000)
@@ -191,7 +200,7 @@ def sub_layers_alone(model, step):
 def accuracy(model, step):
     """Steps run back to back, as in training. Returns the errors, to be judged later."""
     with layerprof.watch(model, every=1) as profile:
-        for _ in range(5):
+        for _ in range(8):
             step()
             profile.step()
     print(profile)

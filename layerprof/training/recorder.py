@@ -12,10 +12,10 @@ from layerprof.training import torch_internals as internals
 from layerprof.training.boundaries import Boundaries
 from layerprof.training.inputs import is_sequence_first, shapes_and_length, tensors_of
 from layerprof.training.kept import KeptMemory
+from layerprof.training.tally import Tally
 from layerprof.training.targets import Target
 from layerprof.training.timeline import BOOKKEEPING, NOBODY, HostClock, Owner, Path, Phase, Timeline
 from layerprof.training.torch_internals import NO_BACKWARD, Node, never_compiled
-from layerprof.training.totals import Cost, Totals
 
 MOST_MARKS = 100_000  # bounds the memory of a step that never ends
 
@@ -27,16 +27,21 @@ class Call(NamedTuple):
     graph: Boundaries | None
 
 
+class Plan(NamedTuple):
+    """What to record of a step, decided when its input shapes are known."""
+
+    kept: KeptMemory | None = None
+    closed: frozenset[Target] = frozenset()  # blocks to time as a whole
+
+
 class Recorder:
-    def __init__(
-        self, clock: HostClock, count_memory: Callable[[Hashable], KeptMemory | None]
-    ) -> None:
+    def __init__(self, clock: HostClock, plan_for: Callable[[Hashable], Plan]) -> None:
         self.length: int | None = None
-        self.calls: dict[Path, int] = defaultdict(int)
+        self.calls: dict[Path, float] = defaultdict(int)
         self.is_recording = True
         self.overflowed = False
-        self._count_memory = count_memory
-        self._kept: KeptMemory | None = None
+        self._plan_for = plan_for
+        self._kept, self._closed = Plan()
         self._thread = get_ident()
         self._first: Target | None = None
         self._open_calls = 0
@@ -52,6 +57,9 @@ class Recorder:
     def enter(self, target: Target, inputs: list[object]) -> Call | None:
         """None for a call that is not part of the step."""
         is_repeat = internals.running_backward() != NO_BACKWARD
+        inside = self.timeline.owner[0]
+        if inside and inside[-1] in self._closed and (self._open_calls or is_repeat):
+            return None
         if not is_repeat and get_ident() != self._thread:
             return None
         if not is_repeat and not self._open_calls and self.is_recording:
@@ -73,7 +81,8 @@ class Recorder:
                 self._announce_open_checkpoint(caller)
             if not self._open_calls:
                 self._graph.begin_outermost(caller)
-            self._graph.begin_segment(path, searched=not target.is_leaf or bool(self._kept))
+            is_whole = target.is_leaf or target in self._closed
+            self._graph.begin_segment(path, searched=not is_whole or bool(self._kept))
         self._open_calls += 1
         self.timeline.hand_to((path, Phase.RECOMPUTE if is_repeat else Phase.FORWARD))
         return call
@@ -99,7 +108,7 @@ class Recorder:
             self.length = max(self.length or 0, length or 0) or None
             if self._first is None:
                 self._first = target
-                self._kept = self._count_memory((target, shapes, torch.is_grad_enabled()))
+                self._kept, self._closed = self._plan_for((target, shapes, torch.is_grad_enabled()))
         if self.is_recording:
             self.timeline.hand_to(NOBODY)  # a backward that raised has left its owner behind
 
@@ -172,21 +181,6 @@ class Recorder:
             if self._kept:
                 self._kept.tally()
 
-    def read(self) -> Totals:
-        costs: dict[Target, list[float]] = defaultdict([0.0 for _ in Cost._fields].copy)
-        for path, count in self.calls.items():
-            costs[path[-1]][0] += count
-        spent = self.timeline.read()
-        for (path, phase), ms in spent.items():
-            for target in set(path):
-                costs[target][1 + phase] += ms
-            if path:
-                costs[path[-1]][-1] += ms
-        return Totals(
-            self.length,
-            step_ms=sum(spent.values()),
-            outside_ms=sum(ms for (path, _), ms in spent.items() if not path),
-            recompute_ms=sum(ms for (_, phase), ms in spent.items() if phase is Phase.RECOMPUTE),
-            costs={target.name: Cost(*cost) for target, cost in costs.items()},
-            saved_bytes=self._kept.most_bytes if self._kept else None,
-        )
+    def read(self) -> Tally:
+        saved_bytes = self._kept.most_bytes if self._kept else None
+        return Tally(self.length, self.calls, self.timeline.read(), saved_bytes, self._closed)

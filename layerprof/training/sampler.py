@@ -1,6 +1,6 @@
 """Chooses the steps to sample, attaches to the model for those alone, and sums what they show."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain, islice
 from weakref import WeakSet
@@ -11,11 +11,12 @@ from torch import nn
 from layerprof.spec.errors import UsageError
 from layerprof.training.kept import KeptMemory
 from layerprof.training.probes import Probes
-from layerprof.training.recorder import Recorder
+from layerprof.training.recorder import Plan, Recorder
 from layerprof.training.targets import Target
 from layerprof.training.timeline import EventClock, HostClock
 from layerprof.training.torch_internals import CAN_SEE_SAVED_TENSORS
 from layerprof.training.totals import Label, RankReport, Totals
+from layerprof.training.turns import Turns
 
 # Counting memory visits every autograd node, so it is done for new shapes and now and then.
 RECOUNT_EVERY = 16
@@ -52,7 +53,8 @@ class Sampler:
         self._targets, self._every, self._report = targets, every, report
         self._probes = Probes(targets)
         self._unread: deque[tuple[int, Recorder]] = deque()
-        self._counted_shapes: set[Hashable] = set()
+        self._samples_of: Counter[Hashable] = Counter()  # by input shapes
+        self._turns = Turns(targets)
         self._samples = 0
 
     def begin_step(self) -> bool:
@@ -65,7 +67,7 @@ class Sampler:
                 self._clock = EventClock(device) if on_gpu else HostClock(device)
                 self._report.device = torch.cuda.get_device_name(device) if on_gpu else "CPU"
             self._probes.attach()
-            self._probes.recorder = Recorder(self._clock, self._count_memory)
+            self._probes.recorder = Recorder(self._clock, self._plan_for)
         return self._probes.recorder is not None
 
     def end_step(self, length: int | None = None) -> None:
@@ -90,22 +92,26 @@ class Sampler:
             recorder.stop()
             self._probes.detach()
 
-    def _count_memory(self, shapes: Hashable) -> KeptMemory | None:
+    def _plan_for(self, shapes: Hashable) -> Plan:
+        if len(self._samples_of) >= _MOST_SHAPES:
+            self._samples_of.clear()
+        earlier = self._samples_of[shapes]
+        self._samples_of[shapes] += 1
         if not CAN_SEE_SAVED_TENSORS:
             self._report.note(f"torch {torch.__version__} is too old to show kept memory.")
-            return None
-        if shapes in self._counted_shapes and self._samples % RECOUNT_EVERY:
-            return None
-        if len(self._counted_shapes) >= _MOST_SHAPES:
-            self._counted_shapes.clear()
-        self._counted_shapes.add(shapes)
-        return KeptMemory(self._model, self._clock.device)
+        elif not earlier or not self._samples % RECOUNT_EVERY:
+            return Plan(KeptMemory(self._model, self._clock.device))
+        # The first warm sample is whole too, so that a short loop has one.
+        is_whole = earlier < 2 or not self._clock.is_costly
+        return Plan() if is_whole else Plan(closed=self._turns.closed_on(earlier))
 
     def read(self, wait: bool) -> None:
         """Adds finished samples to the report. The device is waited for only if asked."""
         while self._unread and (wait or self._unread[0][1].timeline.is_readable()):
             step, recorder = self._unread.popleft()
-            sample = recorder.read()
+            if (tally := self._turns.completed_by(recorder.read())) is None:
+                continue
+            sample = tally.totals()
             if self.on_sample:
                 self.on_sample(step, sample)
             self._report.add(sample)

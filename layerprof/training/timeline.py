@@ -27,6 +27,8 @@ BOOKKEEPING: Owner = ((), Phase.BOOKKEEPING)
 
 
 class HostClock:
+    is_costly = False  # whether a stamp takes time that a step would notice
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -46,6 +48,8 @@ class HostClock:
 
 class EventClock(HostClock):
     """Stamps are CUDA events, which are used again once they have been read."""
+
+    is_costly = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

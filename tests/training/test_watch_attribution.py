@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerprof
+from layerprof.training import turns
 from layerprof.training.timeline import HostClock
 
 ledger = Counter()  # (payer, column) -> ms
@@ -285,3 +286,28 @@ def test_any_model_is_charged_what_its_layers_spent(model):
         for column in COLUMNS:
             expected = sum(spent[inner, column] for inner in module.modules()) / 2
             assert getattr(row, column) == pytest.approx(expected, abs=1e-3), (name, column)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@given(st.lists(st.tuples(st.sampled_from(list(WAYS)), models), min_size=4, max_size=5))
+def test_blocks_that_take_turns_give_the_rows_of_whole_samples(blocks):
+    def run(self, x):
+        for (way, _), layer in zip(blocks, self.blocks, strict=True):
+            x = WAYS[way](self, layer, x)
+        return x
+
+    model = Model(run, blocks=nn.ModuleList(composed([("plain", inner)]) for _, inner in blocks))
+
+    def rows(take_turns):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(HostClock, "is_costly", take_turns)
+            patch.setattr(turns, "FEWEST_SUB_LAYERS", 0)
+            with layerprof.watch(model, every=1, depth=99) as profile:
+                for _ in range(5):
+                    spend(model(sample()), 5).sum().backward()
+                    profile.step()
+        return profile.rows(fold=False)
+
+    for whole, joined in zip(rows(False), rows(True), strict=True):
+        assert (whole.samples, joined.samples) == (4, 2)
+        assert joined._replace(samples=4)._asdict() == pytest.approx(whole._asdict(), abs=1e-3)
