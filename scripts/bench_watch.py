@@ -229,7 +229,7 @@ def under_torch_profiler(step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seq", type=int, nargs="+", default=[384, 512, 576])
+    parser.add_argument("--seq", type=int, nargs="+", default=[384, 576])
     parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=6, help="for the main comparison")
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,16 +11,17 @@ from torch.utils._pytree import tree_map
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], nested: Any) -> Any:
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return convert(leaf)
-        if is_dataclass(leaf) and not isinstance(leaf, type):
-            leaf = copy.copy(leaf)
-            for field in fields(leaf):
-                object.__setattr__(leaf, field.name, tree_map(visit, getattr(leaf, field.name)))
-        return leaf
+    return tree_map(partial(_map_leaf, convert), nested)
 
-    return tree_map(visit, nested)
+
+def _map_leaf(convert: Callable[[Tensor], Tensor], leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return convert(leaf)
+    if is_dataclass(leaf) and not isinstance(leaf, type):
+        leaf = copy.copy(leaf)
+        for field in fields(leaf):
+            object.__setattr__(leaf, field.name, map_tensors(convert, getattr(leaf, field.name)))
+    return leaf
 
 
 def _items(nested: Any) -> Iterable[tuple[object, Any]]:

@@ -17,6 +17,7 @@ from torch.autograd.profiler import profile, record_function
 from layerprof.measuring.device import Device
 from layerprof.measuring.step import GraphedStep, Step
 from layerprof.measuring.sublayers import SubLayer, hooked
+from layerprof.results.files import collection_paused
 
 _MARK = "layerprof.mark"
 _LABEL = "layer:"
@@ -91,7 +92,8 @@ def trace_step(
     step: Step | GraphedStep, device: Device, layers: Collection[SubLayer] = ()
 ) -> Trace:
     device.synchronize()
-    with _session(device) as profiler, _labelled(layers):
+    # A collection would free older tensors, and the peak would come out that much too low.
+    with collection_paused(), _session(device) as profiler, _labelled(layers):
         step.run(_mark)
     events = profiler.kineto_results.events()
     own_memory = DeviceType.CUDA if device.type == "cuda" else DeviceType.CPU

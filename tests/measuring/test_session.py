@@ -2,6 +2,7 @@ import json
 import pickle
 import time
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +11,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerprof
+from layerprof.backends.swapping import line_up
 from layerprof.layers.building import build_workload
+from layerprof.measuring.arguments import Arguments
+from layerprof.measuring.bench import set_up_bench
 from layerprof.measuring.compiling import Compiled
 from layerprof.measuring.contender import Proof
+from layerprof.measuring.device import device_for
+from layerprof.measuring.step import Step
 from layerprof.measuring.sublayers import SubLayer
-from layerprof.measuring.trace import Kernel, busy_ms
+from layerprof.measuring.trace import Kernel, busy_ms, trace_step
+from layerprof.results.files import collection_paused
 from layerprof.spec.case import Case
+from layerprof.spec.variants import Variant
 
 MIB_OF_FLOATS = 2**18
 
@@ -207,3 +215,24 @@ def test_a_cpu_breakdown_counts_time_outside_operations():
     (row,) = quickly(module, torch.randn(8, 8), breakdown=True)
     assert row.breakdown[1].forward_ms >= 20
     assert row.breakdown[1].backward_ms >= 40
+
+
+def test_a_garbage_collection_does_not_hide_part_of_the_peak():
+    def step(x):
+        _ = [[] for _ in range(50_000)]  # enough new objects to set off a collection
+        cycle = [torch.ones(4 * MIB_OF_FLOATS)]
+        cycle.append(cycle)
+        return x.sin()
+
+    device = device_for("cpu")
+    workload = layerprof.Workload({"a": step}, (torch.randn(8),))
+    contenders = line_up(workload, [Variant("a")], "no GPU")
+    with set_up_bench(workload, contenders, Case(layer="a", mode="infer"), device, 0) as bench:
+        peaks = [trace_step(Step(step, [], bench), device).peak_bytes for _ in range(4)]
+    assert min(peaks) >= 4 * 2**20
+
+
+def test_converted_inputs_are_freed_without_a_collection():
+    with collection_paused():
+        copies = [weakref.ref(t) for t in Arguments([torch.ones(2)], {}, torch.clone, True).tensors]
+        assert [copy() for copy in copies] == [None]
