@@ -1,5 +1,6 @@
 """Arguments in, exit codes out. Imports no torch, and each command imports its own work."""
 
+import os
 import signal
 import sys
 
@@ -65,4 +66,10 @@ def run_command(arguments: list[str]) -> int:
 
 def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    sys.exit(run_command(sys.argv[1:]))
+    try:
+        code = run_command(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; Python would otherwise complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
+    sys.exit(code)

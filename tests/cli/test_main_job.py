@@ -1,8 +1,11 @@
 import csv
 import io
 import json
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -141,3 +144,22 @@ def test_any_flags_give_a_sweep_or_one_line(flags):
         assert Sweep.from_flags("pairformer", flags).layers == ("pairformer",)
     except UsageError as error:
         assert "\n" not in str(error)
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "layerprof", "list"]
+    done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_the_python_in_the_usage_page_runs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "usage.md").read_text()
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("baseline") == 4
