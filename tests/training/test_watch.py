@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -176,6 +177,7 @@ def test_memory_does_not_grow_over_10_000_steps():
     def held_after(steps):
         train(model, profile, steps, lambda: x)
         gc.collect()
+        sys._clear_type_cache()  # it holds a varying few hundred names of attributes
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
