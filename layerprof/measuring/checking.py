@@ -111,7 +111,7 @@ class Checker:
                     sample = self._judge.nearest((SUB_LAYER, layer.path), sample, update)
             samples[layer.path] = tensors[0].shape, sample
 
-        step = Step(function, Holdings(function).trainable().values(), bench)
+        step = Step.of(function, bench)
         with hooked(sub_layers(function, self._workload.parts), keep):
             values = self._values(step, bench, weights, self._seed)
         for path, (shape, sample) in samples.items():
@@ -128,9 +128,7 @@ class Checker:
         weights, differing = pair_weights(self._weights, Holdings(function).weights())
         values = self._eager_values(function, self._bench, weights)
         if final_step is None:
-            step: Step | GraphedStep = Step(
-                function, Holdings(function).trainable().values(), self._bench
-            )
+            step: Step | GraphedStep = Step.of(function, self._bench)
         else:
             values = {name: value for name, value in values.items() if name[0] == SUB_LAYER}
             step = final_step()

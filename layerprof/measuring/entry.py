@@ -7,7 +7,6 @@ from statistics import median
 from layerprof.measuring.compiling import Compiled
 from layerprof.measuring.contender import Contender
 from layerprof.measuring.device import MIB, Device
-from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.sampling import Spans
 from layerprof.measuring.step import Bench, Foreign, GraphedStep, Step
 from layerprof.measuring.trace import Trace, busy_ms, trace_step
@@ -52,14 +51,10 @@ class Entry:
         else:
             row.notes.append(detail)
 
-    def plain_step(self, bench: Bench, function: Function | None = None) -> Step:
-        weights = Holdings(self.function).trainable().values()
-        return Step(self.function if function is None else function, weights, bench)
-
     def build_step(self, bench: Bench, account: bool = False) -> Step | GraphedStep:
         """Runs the variant for the first time: compiles it, and captures it, as it asks."""
         compiled = Compiled(self.function) if self.variant.compile else None
-        step = self.plain_step(bench, compiled)
+        step = Step.of(self.function, bench, compiled)
         step.run()
         bench.outputs.settle(bench.device.release_cache)
         if compiled and account:

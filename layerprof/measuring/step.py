@@ -12,6 +12,7 @@ from torch import Tensor
 
 from layerprof.measuring.arguments import Arguments, Outputs
 from layerprof.measuring.device import Device, DeviceFault, is_out_of_memory
+from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.nested import map_tensors, tensors_in
 from layerprof.measuring.precision import Precision
 from layerprof.measuring.workload import Function
@@ -70,6 +71,12 @@ class Step:
         self._order: list[int] = []
         self.copies_inputs = bench.may_edit_inputs
         self._foreign = function(bench) if isinstance(function, Foreign) else None
+
+    @staticmethod
+    def of(function: Function, bench: Bench, compiled: Function | None = None) -> "Step":
+        """Trains the weights that `function` holds, also where its compiled form is what runs."""
+        weights = Holdings(function).trainable().values()
+        return Step(function if compiled is None else compiled, weights, bench)
 
     def run(self, mark: Mark = lambda: None) -> Outcome:
         if self._foreign:
