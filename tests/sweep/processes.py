@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 CONFIG = """\
 layer: scripted.py:workload
 seq: [8, 16, 24]
@@ -18,11 +20,18 @@ effort: quick
 EVERY_ROW = [(seq, variant) for seq in (8, 16, 24) for variant in ("other", "plain")]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 180
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Folder:

@@ -1,34 +1,19 @@
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 import layerprof
 from layerprof.results.row import exit_code
+from tests.sweep.processes import has_ended, wait_until
 
 FAULTY = Path(__file__).with_name("faulty.py")
 
 
 def run(function, **flags):
     return layerprof.run(f"{FAULTY}:{function}", **{"effort": "quick", "device": "cpu", **flags})
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_each_fault_becomes_its_rows_status_and_the_others_are_measured(capfd):
@@ -76,10 +61,10 @@ def test_ending_the_run_keeps_its_rows_and_leaves_no_process(tmp_path, ending):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as parent:
-        wait_until(pids.exists)
+        wait_until(pids.exists, seconds=60)
         parent.send_signal(ending)
         stdout, stderr = parent.communicate(timeout=60)
-    wait_until(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()))
+    wait_until(lambda: all(has_ended(int(pid)) for pid in pids.read_text().split()), seconds=60)
     assert [(row.seq, row.status) for row in layerprof.load(out)] == [(1, "ok")]
     if ending == signal.SIGINT:
         assert parent.returncode == 130

@@ -5,23 +5,15 @@ import resource
 import signal
 from contextlib import closing
 
-import psutil
 import pytest
 
-from tests.sweep.processes import EVERY_ROW, Folder, finish, wait_until
+from tests.sweep.processes import EVERY_ROW, Folder, finish, has_ended, wait_until
 
 
 @pytest.fixture
 def folder(tmp_path):
     with closing(Folder(tmp_path)) as made:
         yield made
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def resume(folder):
