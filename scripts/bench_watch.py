@@ -7,7 +7,6 @@ Exits 1 if a target is missed.
 """
 
 import argparse
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,26 +14,28 @@ from statistics import median
 
 import torch
 from boltz.model.layers.pairformer import PairformerModule
+from targets import Targets
 
 import layerprof
 from layerprof.measuring.nested import map_tensors, tensors_in
 from layerprof.stats import paired_ratio
 from layerprof.training.sampler import RECOUNT_EVERY
+from layerprof.training.turns import MOST_TURNS
 
 SAMPLED_STEP_COST, SCHEDULE_COST, SUM_ERROR, LAYER_ERROR = 0.05, 0.003, 0.03, 0.10
 DEFAULT_EVERY = 50
 GPU_BOUND = 0.95  # the share of a step for which kernels must be running
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-misses = []
+targets = Targets()
 
 
 def judge(what, value, target, applies=True):
-    is_met = abs(value) <= target
-    verdict = "not judged" if not (applies and ON_GPU) else "met" if is_met else "MISSED"
-    print(f"  {what}: {value:+.2%} (target {target:.1%}, {verdict})")
-    if verdict == "MISSED":
-        misses.append(what)
+    finding = f"{what}: {value:+.2%} (target {target:.1%})"
+    if applies and ON_GPU:
+        targets.hold(abs(value) <= target, finding)
+    else:
+        print(f"  {finding}, not judged")
 
 
 def synchronize(*_):
@@ -200,7 +201,7 @@ def sub_layers_alone(model, step):
 def accuracy(model, step):
     """Steps run back to back, as in training. Returns the errors, to be judged later."""
     with layerprof.watch(model, every=1) as profile:
-        for _ in range(8):
+        for _ in range(2 + MOST_TURNS):
             step()
             profile.step()
     print(profile)
@@ -243,7 +244,7 @@ def main():
         print(f"\nN={seq}, {options.blocks} blocks")
         step = stack_step(model, seq)
         step()
-        rounds = max(round(1e3 * options.seconds / (2 * wall_ms(step))), 6)
+        rounds = max(round(1e3 * options.seconds / (2 * wall_ms(step))), MOST_TURNS)
         measured.append((seq, step, overhead(model, step, rounds), accuracy(model, step)))
     # Last, because the profiler leaves CUPTI attached, which slows every later launch.
     for seq, step, plain_ms, errors in measured:
@@ -252,8 +253,8 @@ def main():
         print(f"  torch.profiler: {profiled_ms:.1f} ms, {profiled_ms / plain_ms - 1:+.1%}")
         for error in errors:
             judge(*error, applies=kernel_ms / plain_ms >= GPU_BOUND)
-    return 1 if misses else 0
+    targets.exit()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

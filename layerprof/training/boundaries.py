@@ -11,6 +11,7 @@ from functools import partial
 
 import torch
 
+from layerprof.training.exits import Exits
 from layerprof.training.timeline import Path
 from layerprof.training.torch_internals import (
     LEAF_NODE_NUMBER,
@@ -36,11 +37,15 @@ def _producers(tensor: torch.Tensor) -> tuple[Node, ...]:
         return ()
 
 
+def producers_of(tensors: Iterable[torch.Tensor]) -> list[Node]:
+    return [node for tensor in tensors for node in _producers(tensor) if node]
+
+
 class Boundaries:
     """The segments of the graph that one thread is building."""
 
     def __init__(
-        self, on_reached: Callable[[Path, object], None], on_found: Callable[[Node, Path], None]
+        self, on_reached: Callable[..., None], on_found: Callable[[Node, Path], None]
     ) -> None:
         self._on_reached = on_reached  # backward has come to a segment
         self._on_found = on_found  # a node is seen for the first time
@@ -49,6 +54,7 @@ class Boundaries:
         self._seen: set[int] = set()
         self._hooked: set[int] = set()
         self._outermost: _Outermost | None = None
+        self._has_older_nodes = False  # than the first segment
 
     def begin_segment(self, path: Path, searched: bool = True) -> None:
         """A module without watched children need not be searched: its inputs and outputs tell."""
@@ -58,16 +64,29 @@ class Boundaries:
         self._segments.append((path, searched))
 
     def begin_outermost(self, caller: Path) -> None:
-        self._outermost = _Outermost(partial(self._on_reached, caller))
+        """With no node before it, a call's backward ends with the whole pass."""
+        if self._has_older_nodes or next_node_number() > self._starts[0]:
+            self._outermost = _Outermost(partial(self._on_reached, caller))
 
-    def hook_behind(self, tensors: Iterable[torch.Tensor]) -> None:
-        pending = [(node, _NO_SEGMENT) for tensor in tensors for node in _producers(tensor) if node]
+    def hook_exits(self, outputs: list[Node], finder: Exits) -> None:
+        """Gives the caller the sums of the gradients that leave the last segment."""
+        path, _ = self._segments[-1]
+        numbers = range(self._starts[-1], next_node_number())
+        exits, resumptions = finder.find(path[-1], outputs, numbers)
+        for node in exits:  # the hook runs before autograd passes the node's results on
+            node.register_hook(partial(self._on_reached, path[:-1]))
+        for node in resumptions:
+            node.register_prehook(partial(self._on_reached, path))
+
+    def hook_behind(self, nodes: list[Node]) -> None:
+        pending = [(node, _NO_SEGMENT) for node in nodes]
         while pending:
             node, used_by = pending.pop()
             if node is None or (number := node._sequence_nr()) == LEAF_NODE_NUMBER:
                 continue
             segment = bisect_right(self._starts, number) - 1
             if segment == _NO_SEGMENT:
+                self._has_older_nodes = True
                 continue
             path, searched = self._segments[segment]
             if segment != used_by and number not in self._hooked:

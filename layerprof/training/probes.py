@@ -51,6 +51,8 @@ class _Probe:
         if is_dynamo_compiling():
             return self._inner(*args, **kwargs)
         recorder, outputs = self._probes.recorder, None
+        if recorder and recorder.is_in_closed_block:  # most calls of a deep stack
+            return self._inner(*args, **kwargs)
         call = self._enter(recorder, args, kwargs, under_dynamo())
         try:
             outputs = self._inner(*args, **kwargs)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from layerprof.training import torch_internals as internals
-from layerprof.training.boundaries import Boundaries
+from layerprof.training.boundaries import Boundaries, producers_of
+from layerprof.training.exits import Exits
 from layerprof.training.inputs import is_sequence_first, shapes_and_length, tensors_of
 from layerprof.training.kept import KeptMemory
 from layerprof.training.tally import Tally
@@ -31,17 +32,22 @@ class Plan(NamedTuple):
     """What to record of a step, decided when its input shapes are known."""
 
     kept: KeptMemory | None = None
-    closed: frozenset[Target] = frozenset()  # blocks to time as a whole
+    closed: frozenset[Target] = frozenset()  # blocks whose children are not followed
+    untimed: frozenset[Target] = frozenset()  # modules whose own time comes from another step
 
 
 class Recorder:
-    def __init__(self, clock: HostClock, plan_for: Callable[[Hashable], Plan]) -> None:
+    def __init__(
+        self, clock: HostClock, plan_for: Callable[[Hashable], Plan], exits: Exits
+    ) -> None:
         self.length: int | None = None
         self.calls: dict[Path, float] = defaultdict(int)
         self.is_recording = True
         self.overflowed = False
-        self._plan_for = plan_for
-        self._kept, self._closed = Plan()
+        self.is_in_closed_block = False
+        self._plan_for, self._exits = plan_for, exits
+        self._innermost: Target | None = None  # while it has called no watched module
+        self._kept, self._closed, _ = Plan()
         self._thread = get_ident()
         self._first: Target | None = None
         self._open_calls = 0
@@ -84,17 +90,19 @@ class Recorder:
             is_whole = target.is_leaf or target in self._closed
             self._graph.begin_segment(path, searched=not is_whole or bool(self._kept))
         self._open_calls += 1
+        self._innermost, self.is_in_closed_block = target, target in self._closed
         self.timeline.hand_to((path, Phase.RECOMPUTE if is_repeat else Phase.FORWARD))
         return call
 
     @never_compiled
     def leave(self, call: Call, outputs: object) -> None:
         self._open_calls -= 1
+        target, self._innermost, self.is_in_closed_block = self._innermost, None, False
         if not self.is_recording:
             return
         self.timeline.hand_to(BOOKKEEPING if self._kept else call.owner)
         if self._graph:
-            self._search(outputs)
+            self._search(outputs, of_leaf=target is not None and target.is_leaf)
             self._graph.begin_segment(call.owner[0])
         self._graph = call.graph
         self.timeline.hand_to(call.owner)
@@ -108,15 +116,19 @@ class Recorder:
             self.length = max(self.length or 0, length or 0) or None
             if self._first is None:
                 self._first = target
-                self._kept, self._closed = self._plan_for((target, shapes, torch.is_grad_enabled()))
+                plan = self._plan_for((target, shapes, torch.is_grad_enabled()))
+                self._kept, self._closed, self.timeline.untimed = plan
         if self.is_recording:
             self.timeline.hand_to(NOBODY)  # a backward that raised has left its owner behind
 
-    def _search(self, values: object) -> None:
+    def _search(self, values: object, of_leaf: bool = False) -> None:
         if self._graph and torch.is_grad_enabled():
             if self._kept:
                 self.timeline.hand_to(BOOKKEEPING)
-            self._graph.hook_behind(tensors_of(values))
+            nodes = producers_of(tensors_of(values))
+            if of_leaf:  # first, so that the end of an outermost call has the last word on a node
+                self._graph.hook_exits(nodes, self._exits)
+            self._graph.hook_behind(nodes)
 
     def _node_found(self, node: Node, path: Path) -> None:
         if hasattr(node, "run_function"):  # a reentrant checkpoint, of torch or of FairScale
@@ -146,6 +158,7 @@ class Recorder:
     def _enter_recompute(self, path: Path, reentrant: bool) -> Call:
         call = Call(self.timeline.owner, self._graph)
         self._open_calls += 1
+        self._innermost = None
         if self.is_recording:
             # Backward runs through the new graph only if the checkpoint is reentrant.
             self._graph = self._new_graph(path) if reentrant else None
@@ -153,7 +166,7 @@ class Recorder:
         return call
 
     @never_compiled
-    def _backward_reached(self, path: Path, _gradients: object) -> None:
+    def _backward_reached(self, path: Path, *_gradients: object) -> None:
         if not self.is_recording:
             return
         if (backward := internals.running_backward()) not in self._backwards:

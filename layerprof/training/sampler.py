@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from layerprof.spec.errors import UsageError
+from layerprof.training.exits import Exits
 from layerprof.training.kept import KeptMemory
 from layerprof.training.probes import Probes
 from layerprof.training.recorder import Plan, Recorder
@@ -55,6 +56,7 @@ class Sampler:
         self._unread: deque[tuple[int, Recorder]] = deque()
         self._samples_of: Counter[Hashable] = Counter()  # by input shapes
         self._turns = Turns(targets)
+        self._exits = Exits()
         self._samples = 0
 
     def begin_step(self) -> bool:
@@ -67,7 +69,7 @@ class Sampler:
                 self._clock = EventClock(device) if on_gpu else HostClock(device)
                 self._report.device = torch.cuda.get_device_name(device) if on_gpu else "CPU"
             self._probes.attach()
-            self._probes.recorder = Recorder(self._clock, self._plan_for)
+            self._probes.recorder = Recorder(self._clock, self._plan_for, self._exits)
         return self._probes.recorder is not None
 
     def end_step(self, length: int | None = None) -> None:
@@ -77,11 +79,6 @@ class Sampler:
             recorder.length = length or recorder.length
             self._unread.append((self.steps, recorder))
             self._samples += 1
-            self._report.labels = [
-                Label(it.name, it.folded, it.is_leaf, it.compiled)
-                for it in self._targets
-                if it.shown
-            ]
             if recorder.overflowed:
                 self._report.note("A step was too long to record, and only its start counts.")
         self.steps += 1
@@ -100,10 +97,12 @@ class Sampler:
         if not CAN_SEE_SAVED_TENSORS:
             self._report.note(f"torch {torch.__version__} is too old to show kept memory.")
         elif not earlier or not self._samples % RECOUNT_EVERY:
+            self._samples_of[shapes] = max(earlier, 1)  # or the same blocks would lose their turn
+            self._exits.forget()
             return Plan(KeptMemory(self._model, self._clock.device))
         # The first warm sample is whole too, so that a short loop has one.
         is_whole = earlier < 2 or not self._clock.is_costly
-        return Plan() if is_whole else Plan(closed=self._turns.closed_on(earlier))
+        return Plan() if is_whole else Plan(None, *self._turns.closed_and_untimed(earlier))
 
     def read(self, wait: bool) -> None:
         """Adds finished samples to the report. The device is waited for only if asked."""
@@ -111,6 +110,11 @@ class Sampler:
             step, recorder = self._unread.popleft()
             if (tally := self._turns.completed_by(recorder.read())) is None:
                 continue
+            self._report.labels = [
+                Label(it.name, it.folded, it.is_leaf, it.compiled)
+                for it in self._targets
+                if it.shown
+            ]
             sample = tally.totals()
             if self.on_sample:
                 self.on_sample(step, sample)

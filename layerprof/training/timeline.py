@@ -96,6 +96,8 @@ class Timeline:
     def __init__(self, clock: HostClock) -> None:
         self.clock = clock
         self.owner = NOBODY
+        self.untimed: frozenset[Target] = frozenset()  # their own time will be thrown away
+        self._is_untimed = False
         self._stamps: list[Any] = []
         self._owners: list[Owner] = []
         self._gaps: list[float] = []  # of the first owners, whose stamps are gone
@@ -111,8 +113,10 @@ class Timeline:
 
     def hand_to(self, owner: Owner) -> None:
         if owner != self.owner:
-            self.owner = owner
-            self.mark()
+            self.owner, path, was_untimed = owner, owner[0], self._is_untimed
+            self._is_untimed = bool(path) and path[-1] in self.untimed
+            if not (was_untimed and self._is_untimed):
+                self.mark()
 
     def is_readable(self) -> bool:
         return not self._stamps or self.clock.has_passed(self._stamps[-1])

@@ -8,6 +8,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import layerprof
@@ -184,13 +185,13 @@ def test_a_view_that_the_next_module_edits_in_place():
 
 
 def test_a_loss_between_two_calls_is_outside_the_model():
-    model = Model(None, a=Layer(10), b=Layer(4))
+    model = Model(None, a=Layer(10), b=Model(lambda self, x: self.inner(x), inner=Layer(4)))
 
     def step():
         first = spend(model.a(sample()), 100).sum()
         (first + model.b(sample()).sum()).backward()
 
-    rows = watched(model, step)
+    rows = watched(model, step, depth=2)
     assert costs(rows["b"]) == (1, 4, 8, 0)
     assert rows["(outside)"].total_ms == pytest.approx(301)
 
@@ -303,11 +304,146 @@ def test_blocks_that_take_turns_give_the_rows_of_whole_samples(blocks):
             patch.setattr(HostClock, "is_costly", take_turns)
             patch.setattr(turns, "FEWEST_SUB_LAYERS", 0)
             with layerprof.watch(model, every=1, depth=99) as profile:
-                for _ in range(5):
+                for _ in range(2 + len(blocks)):
                     spend(model(sample()), 5).sum().backward()
                     profile.step()
         return profile.rows(fold=False)
 
     for whole, joined in zip(rows(False), rows(True), strict=True):
-        assert (whole.samples, joined.samples) == (4, 2)
-        assert joined._replace(samples=4)._asdict() == pytest.approx(whole._asdict(), abs=1e-3)
+        assert (whole.samples, joined.samples) == (1 + len(blocks), 2)
+        joined = joined._replace(samples=whole.samples)
+        assert joined._asdict() == pytest.approx(whole._asdict(), abs=1e-3)
+
+
+def test_a_deep_stack_opens_one_block_a_step_and_recounts_cost_no_turn(monkeypatch):
+    def wide_block():
+        return composed([("residual", Layer(1)) for _ in range(4)])
+
+    stamps = Counter()
+    monkeypatch.setattr(HostClock, "is_costly", True)
+    monkeypatch.setattr(HostClock, "stamp", lambda _: stamps.update([step]) or ledger.total() / 1e3)
+    model, step = nn.Sequential(*(wide_block() for _ in range(8))), 0
+    with layerprof.watch(model, every=1) as profile:
+        for step in range(36):  # noqa: B007
+            model(sample()).sum().backward()
+            profile.step()
+    assert profile.rows()[0].samples == 1 + 2 + 4  # the first warm one, recounts, and rounds
+    assert costs(profile.rows()[2]) == (8, 8, 16, 0)
+    assert sum(stamps[step] for step in range(2, 10)) < 1.5 * stamps[1]  # a round, a whole one
+
+
+class ChargeForSums(TorchDispatchMode):
+    """Each sum of gradients takes as many ms as the last axis is long."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_backward = torch._C._current_graph_task_id() != -1
+        if is_backward and function.overloadpacket in (torch.ops.aten.add, torch.ops.aten.add_):
+            ledger["sums", None] += args[0].shape[-1]
+        return function(*args, **kwargs or {})
+
+
+class PairBiased(nn.Module):
+    """As in Boltz's attention, z is read in the middle, and s is read twice."""
+
+    def forward(self, s, z):
+        query, key = spend(s, 1), spend(s, 2)
+        return spend(query * spend(z, 4).mean() * key, 8)
+
+
+class Trunk(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.transition, self.attention = Layer(10), PairBiased()
+
+    def forward(self, s, z):
+        z = z + self.transition(z)
+        return s + self.attention(s, z), z
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize("are_leaves", [True, False])
+def test_adding_to_the_residual_stream_is_the_blocks_work(reentrant, are_leaves):
+    def run(self, inputs):
+        inputs = inputs if are_leaves else [2 * it for it in inputs]
+        if reentrant is None:
+            return self.trunk(*inputs)
+        return checkpoint(self.trunk, *inputs, use_reentrant=reentrant)
+
+    def step():
+        outputs = model([torch.ones(3, width, requires_grad=True) for width in (100, 1000)])
+        with ChargeForSums():
+            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+
+    rows = watched(model := Model(run, trunk=Trunk()), step, depth=2)
+    assert rows["trunk.transition"].backward_ms == pytest.approx(20)
+    assert rows["trunk.attention"].backward_ms == pytest.approx(30 + 100)  # it sums its own two
+    assert rows["trunk"].backward_ms == pytest.approx(20 + 130 + 100 + 2 * 1000)
+
+
+def test_boltz_attention_is_charged_the_sums_that_it_has_alone():
+    boltz = pytest.importorskip("boltz.model.layers.pairformer")
+    model = boltz.PairformerModule(16, 8, 2, 2, v2=True)
+
+    def backward_of(module, *masks):
+        s, z = (torch.ones(*shape, requires_grad=True) for shape in [(1, 3, 16), (1, 3, 3, 8)])
+        outputs = module(s, z, *masks)
+        with ChargeForSums():
+            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+        model.zero_grad()
+
+    mask, before = torch.ones(1, 3), ledger.total()
+    backward_of(lambda s, z: [model.layers[0].attention(s, z, mask, k_in=s)])
+    alone = ledger.total() - before
+    rows = watched(model, lambda: backward_of(model, mask, torch.ones(1, 3, 3)))
+    assert rows["layers.*.attention"].backward_ms == pytest.approx(2 * alone)
+    assert alone == 3 * 16
+
+
+def test_a_weight_matrix_accumulates_in_its_own_module():
+    model = nn.Sequential(nn.Tanh(), nn.Conv1d(3, 3, 1, bias=False))
+
+    def step():
+        with ChargeForSums():
+            model(sample()).sum().backward()
+
+    assert watched(model, step)["1"].backward_ms == pytest.approx(1)
+
+
+@pytest.mark.parametrize("spare_nodes", [0, 1])
+def test_a_module_whose_graph_changes_between_calls(spare_nodes):
+    def either(self, x):
+        self.is_swapped = not self.is_swapped
+        first = spend(x, 1)
+        if self.is_swapped:
+            return spend(first, 2) * first
+        _ = [x * 2 for _ in range(spare_nodes)]
+        return spend(first * first, 2)
+
+    def step():
+        with ChargeForSums():
+            model(sample()).sum().backward()
+
+    model = Model(lambda self, x: x + self.layer(x), layer=Model(either))
+    model.layer.is_swapped = False
+    rows = watched(model, step)
+    assert rows["layer"].backward_ms == pytest.approx(6 + 2)
+    assert rows["(model)"].backward_ms == pytest.approx(6 + 2 + 2)
+
+
+def test_a_module_resumes_after_its_exit_when_a_branch_is_unused():
+    def branches(self, inputs):
+        return spend(inputs[0], 1), spend(inputs[0], 2), spend(inputs[1], 4)
+
+    def run(self, x):
+        first, _, last = self.layer([x, spend(x, 8)])
+        return first * last
+
+    rows = watched(Model(run, layer=Model(branches)))
+    assert costs(rows["layer"]) == (1, 7, 10, 0)
+
+
+def test_a_graph_from_before_the_step_is_outside_the_model():
+    model, features = stack(), spend(sample(), 100)
+    with layerprof.watch(model) as profile:
+        model(features).sum().backward()
+    assert profile.rows()[-1].total_ms == pytest.approx(200)
