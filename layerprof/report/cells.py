@@ -8,6 +8,7 @@ from layerprof.results.row import Row
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
+_WIDEST_TIE = 1.1
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -41,17 +42,26 @@ def relative_error(value: float | None) -> str:
     return f"{value:.1e}".replace("e-0", "e-").replace("e+00", "") if value else "0"
 
 
+def is_close(ratio: float | None) -> bool:
+    """Scattered samples give even a twofold gap an interval that reaches 1. That is no tie."""
+    return ratio is not None and 1 / _WIDEST_TIE <= ratio <= _WIDEST_TIE
+
+
+def reads_as_tie(row: Row) -> bool:
+    return bool(row.tie) and is_close(row.speedup)
+
+
 def speedup_cell(row: Row) -> str:
     if row.speedup is None:
         return ""
     if row.variant == row.baseline:
         return "baseline"
-    if row.tie:
+    if reads_as_tie(row):
         return "tie"
     if row.speedup_low is None or row.speedup_high is None:
         return f"{row.speedup:.2f}x ±?"
     reach = max(row.speedup - row.speedup_low, row.speedup_high - row.speedup, 0.01)
-    if reach > 0.2 * row.speedup:  # too lopsided for one number
+    if row.tie or reach > 0.2 * row.speedup:  # one number would hide too much
         return f"{row.speedup:.2f}x ({row.speedup_low:.2g}-{row.speedup_high:.2g})"
     return f"{row.speedup:.2f}x ±{reach:.2f}"
 

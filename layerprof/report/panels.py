@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from layerprof.report.cells import grouped, number
+from layerprof.report.cells import grouped, number, reads_as_tie
 from layerprof.report.curves import Curve, is_sound
 from layerprof.report.formats import printable
 from layerprof.results.row import Row, Status
@@ -22,6 +22,7 @@ MOST_TICKS = 7
 MOST_MARKERS = 24
 MOST_BARS = 40
 MOST_PARTS = 12
+_LEAST_DRAWN = 1e-9  # on a logarithmic axis
 # Grey for the baseline, then colours that colour-blind readers can tell apart.
 _COLOURS = ("#4d4d4d", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b52ab")
 _DASHES = ("-", "--", "-.", (0, (6, 1, 1, 1, 1, 1)))
@@ -87,7 +88,7 @@ def _log_axes(axes: Axes, measured: Sequence[int]) -> None:
 def _values(rows: Sequence[Row], figure: str) -> list[float]:
     """A row that failed leaves a gap in its line."""
     values = (getattr(row, figure) if is_sound(row) else None for row in rows)
-    return [value if value and value > 0 else math.nan for value in values]
+    return [value if value and value > _LEAST_DRAWN else math.nan for value in values]
 
 
 def _mark_failures(axes: Axes, curves: Sequence[Curve]) -> float:
@@ -177,9 +178,9 @@ def _bar_text(row: Row, figure: str) -> str:
     mark = "" if row.status == Status.OK else "*"
     if figure != "speedup":
         return number(getattr(row, figure)) + mark
-    return (
-        "" if row.variant == row.baseline else "tie" if row.tie else f"{row.speedup:.2f}"
-    ) + mark
+    if row.variant == row.baseline:
+        return mark
+    return ("tie" if reads_as_tie(row) else f"{row.speedup:.2f}" + "?" * bool(row.tie)) + mark
 
 
 def _bar_label(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:

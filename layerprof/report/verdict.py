@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerprof.report.cells import at_lengths, grouped, listing, number
+from layerprof.report.cells import at_lengths, grouped, is_close, listing, number
 from layerprof.results.row import Row, Status
 from layerprof.results.speedup import speedup
 
@@ -26,7 +26,8 @@ def _fastest(rows: Sequence[Row]) -> Iterator[str]:
     if not right:
         return
     best = right[0]
-    ties = [row.variant for row in right[1:] if (r := speedup(best, row)) and r.is_tie]
+    rivals = {row.variant: r.value for row in right[1:] if (r := speedup(best, row)) and r.is_tie}
+    ties = [name for name, ratio in rivals.items() if is_close(ratio)]
     time = f"{number(best.step_ms)} ms"
     if len(timed) == 1:
         answer = f"{best.variant} takes {time}"
@@ -36,6 +37,9 @@ def _fastest(rows: Sequence[Row]) -> Iterator[str]:
         answer = f"{best.variant} is fastest ({time}{_gain(best)})"
     if best.status == Status.UNCHECKED:
         answer += ", values unchecked"
+    if unclear := [name for name in rivals if name not in ties]:
+        answer += f", but the samples are too few or scattered to rule out {listing(unclear)}"
+        answer += " (try --effort careful)" * (best.effort != "careful")
     ahead = [
         f"{row.variant} ({row.status})"
         for row in timed[: timed.index(best)]
@@ -119,7 +123,7 @@ def _remarks(rows: Sequence[Row]) -> Iterator[str]:
         concerned = [row for _, row in pairs]
         everywhere = {row.seq for row in concerned} == {row.seq for row in rows}
         where = "" if everywhere else at_lengths(concerned)
-        yield f"{listing(row.variant for row in concerned)}{where}, {remark.rstrip('.')}."
+        yield f"{listing(row.variant for row in concerned)}{where}, {remark.removesuffix('.')}."
 
 
 def _conditions(rows: Sequence[Row]) -> Iterator[str]:
