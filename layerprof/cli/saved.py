@@ -1,5 +1,6 @@
 """The commands that read saved runs."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def report(runs: list[Path], /, *, out: Path | None = None, format: str | None =
     rows = read_runs(runs)
     render = FORMATS[choose("format", format or "table", FORMATS)]
     if out:
-        if out.exists() and any(out.samefile(run) for run in runs):
+        exists = os.path.exists(out)  # noqa: PTH110  it never raises
+        if exists and any(out.samefile(run) for run in runs):
             raise UsageError(f"{out} is one of the runs; give --out another name")
         export(rows, out)
         print(f"Wrote {printable(str(out))}", file=sys.stderr)

@@ -26,20 +26,11 @@ class WriteError(OSError):
     """Rows could not be saved. Those saved earlier are whole."""
 
 
-def _checked(row: Row) -> Row:
-    """Statistics take the logarithm of every sample."""
-    if row.samples:
-        times = row.samples.step_ms
-        if not times or not 1e-9 < min(times) <= max(times) < 1e12:
-            raise msgspec.ValidationError("`samples.step_ms` must hold times above 0")
-    return row
-
-
 def _decode(line: bytes, where: str) -> Row:
     try:
         version = msgspec.json.decode(line, type=_Version).format
         if version == FORMAT:
-            return _checked(_DECODER.decode(line))
+            return _DECODER.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{where} is not a row of layerprof results: {error}") from None
     raise UsageError(

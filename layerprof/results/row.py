@@ -3,17 +3,20 @@
 from collections.abc import Hashable, Iterable
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
-from layerprof.spec.case import Case, Settings
+from layerprof.spec.case import Case, Count, Settings
 from layerprof.spec.messages import Job
 
 FORMAT = 1
 # A step that keeps the GPU busy for less than this share of its time is waiting for the host.
 HOST_BOUND_BELOW = 0.8
 OUTSIDE = "(outside)"  # the part of a breakdown for residuals, dropout and other glue
+# Statistics and charts take the logarithm of these.
+StepTime = Annotated[float, Meta(gt=1e-9, lt=1e12)]
+Amount = Annotated[float, Meta(gt=-1e100, lt=1e100)]
 
 
 class Status(StrEnum):
@@ -58,7 +61,7 @@ class Samples(Struct, kw_only=True):
     """Raw times, one a round. Rows with the same `rounds_id` were sampled in the same rounds."""
 
     rounds_id: str
-    step_ms: list[float]
+    step_ms: Annotated[list[StepTime], Meta(min_length=1)]
     forward_ms: list[float]
     backward_ms: list[float] = field(default_factory=list)
 
@@ -94,9 +97,9 @@ class Row(Case, kw_only=True):
     status: Status
     detail: str | None = None
 
-    step_ms: float | None = None
-    step_p20_ms: float | None = None
-    step_p80_ms: float | None = None
+    step_ms: StepTime | None = None
+    step_p20_ms: StepTime | None = None
+    step_p80_ms: StepTime | None = None
     forward_ms: float | None = None
     forward_p20_ms: float | None = None
     forward_p80_ms: float | None = None
@@ -105,11 +108,11 @@ class Row(Case, kw_only=True):
     backward_p80_ms: float | None = None
     rounds: int | None = None
     stopped_by: str | None = None
-    gpu_ms: float | None = None
-    launches: int | None = None
+    gpu_ms: Amount | None = None
+    launches: Count | None = None
     first_call_s: float | None = None
 
-    peak_mib: float | None = None
+    peak_mib: Amount | None = None
     forward_peak_mib: float | None = None
     saved_mib: float | None = None
     reserved_mib: float | None = None
@@ -123,8 +126,8 @@ class Row(Case, kw_only=True):
     nonfinite: int | None = None
 
     baseline: str | None = None
-    speedup: float | None = None
-    speedup_low: float | None = None
+    speedup: Amount | None = None
+    speedup_low: Amount | None = None
     speedup_high: float | None = None
     tie: bool | None = None
 

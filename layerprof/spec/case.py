@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 
@@ -11,6 +12,8 @@ MODES = ("train", "infer")
 PRECISIONS = ("bf16-mixed", "fp16-mixed", "bf16", "fp16", "tf32", "fp32")
 MASKS = ("full", "padded", "holes", "empty")
 SOURCES = ("boltz", "builtin")
+# Limits hold when a file is read, so that a damaged number cannot overflow a ratio or an axis.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class Case(msgspec.Struct, kw_only=True):
@@ -20,7 +23,7 @@ class Case(msgspec.Struct, kw_only=True):
     source: str = "user"
     mode: str = MODES[0]
     precision: str = PRECISIONS[0]
-    seq: int | None = None
+    seq: Count | None = None
     batch: int = 1
     mask: str = MASKS[0]
     options: dict[str, Value] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_LONGEST_MESSAGE = 300
 _ALSO_CALLED = {
     "float32": "fp32",
     "float16": "fp16",
@@ -63,7 +64,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | Unavailable):
         return " ".join(lines)
     if lines:
-        return f"{type(error).__name__}: {lines[0][:300]}"
+        cut = "..." * (len(lines[0]) > _LONGEST_MESSAGE)
+        return f"{type(error).__name__}: {lines[0][:_LONGEST_MESSAGE]}{cut}"
     from traceback import extract_tb
 
     frames = extract_tb(error.__traceback__)

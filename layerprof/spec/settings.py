@@ -11,13 +11,21 @@ from layerprof.spec.values import switch, whole_number
 
 
 def text(what: str, value: object) -> str:
-    if not isinstance(value, str | int | float | os.PathLike) or not str(value):
+    is_text = isinstance(value, str | int | float | os.PathLike) and "\0" not in str(value)
+    if not is_text or not str(value):
         raise UsageError(f"{what} takes one piece of text, not {value!r}")
     return str(value).encode(errors="replace").decode()
 
 
+def user_path(what: str, value: object) -> Path:
+    try:
+        return Path(text(what, value)).expanduser()
+    except RuntimeError:
+        raise UsageError(f"{what} {value} is in the home folder of no known user") from None
+
+
 def _trace_folder(value: object) -> str:
-    folder = Path(text("--trace", value)).expanduser().absolute()
+    folder = user_path("--trace", value).absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"--trace takes a folder that can be written, unlike {value}")

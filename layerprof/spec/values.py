@@ -1,6 +1,7 @@
 """Single values as people type them, whether on a command line, in YAML or in Python."""
 
 import math
+from contextlib import suppress
 from numbers import Integral
 
 from layerprof.spec.errors import UsageError, spelling
@@ -54,7 +55,7 @@ def literal(what: str, value: object) -> Value:
     if isinstance(value, str):
         if spelling(value) in ("true", "false"):
             return switch(what, value)
-        if value.strip().removeprefix("-").isdecimal():
+        with suppress(ValueError):
             return int(value)
         if math.isfinite(_real(value)):
             return float(value)

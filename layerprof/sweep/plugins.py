@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from layerprof.spec.errors import UsageError, describe
 from layerprof.spec.messages import Open
-from layerprof.spec.settings import text
+from layerprof.spec.settings import user_path
 from layerprof.spec.user_code import pickled, run_file
 from layerprof.spec.variants import UserBackend, set_backend, user_backends
 from layerprof.sweep.process import IN_WORKER
@@ -21,7 +21,7 @@ _in_use: dict[Path, Registered] = {}
 
 
 def parse_plugin(what: str, value: object) -> Path:
-    path = Path(text(what, value)).expanduser()
+    path = user_path(what, value)
     if path.suffix != ".py" or not os.path.isfile(path):  # noqa: PTH113  never raises
         raise UsageError(f"{what} takes a Python file, and there is none at {value}")
     return path.resolve()

@@ -1,6 +1,7 @@
 """A Sweep: flags from the command line, a config file or `run`, checked and made uniform."""
 
 import math
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ from layerprof.report.formats import FORMATS
 from layerprof.spec.case import MASKS, MODES, PRECISIONS, SOURCES, Settings
 from layerprof.spec.catalogue import LAYERS, check_together, find_layer
 from layerprof.spec.errors import UsageError, choose, spelling, unknown
-from layerprof.spec.settings import read_settings, text
+from layerprof.spec.settings import read_settings, text, user_path
 from layerprof.spec.values import Value, literal, positive_number, switch, whole_number
 from layerprof.spec.variants import Variant, parse_variants, with_registered
 from layerprof.sweep.exclusion import Exclusion
@@ -63,7 +64,7 @@ def parse_layer(what: str, value: object) -> str:
     is_module = all(part.isidentifier() for part in home.split("."))
     if not function.isidentifier() or not (is_module or home.endswith(".py")):
         raise UsageError(f"{name!r} is neither FILE.py:FUNCTION nor module:function")
-    if home.endswith(".py") and not Path(home).is_file():
+    if home.endswith(".py") and not os.path.isfile(home):  # noqa: PTH113  it never raises
         raise UsageError(f"there is no file {home}")
     return name
 
@@ -192,7 +193,7 @@ class Sweep:
             settings=read_settings(flags),
             timeout=positive_number("--timeout", flags.get("timeout", 900)),
             strict=enabled("strict"),
-            out=Path(text("--out", flags["out"])).expanduser() if "out" in flags else None,
+            out=user_path("--out", flags["out"]) if "out" in flags else None,
             existing=existing[0] if existing else "refuse",
             format=choose("--format", flags.get("format", "table"), FORMATS),
             command="; ".join(

@@ -119,6 +119,8 @@ def read_tree(path: Path) -> Node:
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise UsageError(f"{path}, line {line}: {error.reason}; save it as UTF-8 text") from None
+    except (OverflowError, ValueError):  # from PyYAML's chr()
+        raise UsageError(f"{path}: a \\U in double quotes names no character") from None
     except RecursionError:
         raise UsageError(f"{path}: a config may be nested {DEEPEST} deep") from None
     return Node(None, str(path)) if root is None else _Expansion(path).expand(root)
