@@ -1,5 +1,5 @@
 # Linear attentions beside causal flash attention. See docs/suites.md.
-#   pip install 'layerprof[linear-attention]'
+#   pip install ".[linear-attention]"
 #   layerprof sweep configs/linear-attention.yaml
 layer: linear-attention
 variant: [flash, flash-attn, gla, retention, rwkv6, rwkv7]

@@ -1,6 +1,6 @@
 # Seven operations in three notations, under eager torch, torch.compile and jax.jit.
 # See docs/suites.md.
-#   pip install 'layerprof[tensor-ops]'
+#   pip install ".[tensor-ops]"
 #   layerprof sweep configs/tensor-ops.yaml
 layer: tensor-ops
 variant:

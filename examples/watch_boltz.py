@@ -1,6 +1,6 @@
 """Trains a small stack of Boltz-2's Pairformer blocks to denoise pairs, and watches it.
 
-pip install 'layerprof[boltz]'
+pip install ".[boltz]"
 python examples/watch_boltz.py
 """
 
