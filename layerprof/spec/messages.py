@@ -66,6 +66,9 @@ class Trial:
     fixed: int = 0  # the part of that which does not grow with the length
     context: int = 0  # what CUDA takes beside the tensors
     room: int = 0  # what was left for them
+    # With fragments: the most that a GPU's allocator held, if it never ran short, or else what it
+    # would have held with the request that it refused.
+    reserved: int | None = None
 
 
 @dataclass(frozen=True)

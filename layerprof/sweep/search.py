@@ -2,7 +2,8 @@
 
 The curve says where tensors would fill the cap. An allocator gives up somewhat earlier, by an
 amount that no curve shows. So each length is the median of a belief about the limit, which is
-centred by the curve and cut to the range that the runs so far have left open.
+centred by the curve and cut to the range that the runs so far have left open. Where tensors grow
+alike their fragments do too, so what the allocator reserved in a run also points to a length.
 """
 
 import math
@@ -26,12 +27,13 @@ GPU_WASTE: Waste = (0.0, 0.02, 0.05, 0.08, 0.11, 0.14, 0.18)
 NO_WASTE: Waste = (0.0,)
 
 
-def _belief(known: Sequence[Trial], waste: Waste) -> Callable[[float], float]:
+def _belief(trials: Sequence[Trial], waste: Waste) -> Callable[[float], float]:
     """Rises with the chance that the limit is below a length.
 
     It is a Cauchy distribution for each share of waste, since long tails make the steps grow
-    when the curve has misled.
+    when the curve has misled, and a narrow one for each length that the allocator points to.
     """
+    known = [trial for trial in trials if trial.peak]
 
     def growing(trial: Trial, total: float | None) -> float:
         return max((total or 0) - trial.fixed, 1.0)
@@ -47,7 +49,24 @@ def _belief(known: Sequence[Trial], waste: Waste) -> Callable[[float], float]:
     exponent = (_STEEPEST if reach(nearest) > 0 else 2.0) if seen is None else max(seen, 0.25)
     centres = [math.log(nearest.seq) + reach(nearest, lost) / exponent for lost in waste]
     scale = (0.005 + 0.01 * abs(reach(nearest))) / exponent
-    return lambda seq: sum(math.atan((math.log(seq) - centre) / scale) for centre in centres)
+
+    def filled_by(size: int | None, at: Trial) -> tuple[float, float]:
+        gap = math.log(growing(nearest, at.room) / growing(nearest, size))
+        return math.log(at.seq) + gap / exponent, (1e-4 + 0.003 * abs(gap)) / exponent
+
+    # A hint is one guess among the rest: an allocator that runs short makes do with less than it
+    # took unpressed, and a step that was refused might have gone on to ask for more.
+    guesses = [(centre, scale) for centre in centres]
+    if unpressed := max((t for t in known if t.reserved), key=lambda t: t.seq, default=None):
+        guesses.append(filled_by(nearest.peak, nearest))  # many single layers lose next to nothing
+        if (hint := filled_by(unpressed.reserved, unpressed))[0] > min(centres):
+            guesses.append(hint)
+    _, fails = bracket(trials)
+    if fails and fails.reserved:
+        hint = filled_by(fails.reserved, fails)
+        if hint[0] < max(centres) + scale:
+            guesses.append(hint)
+    return lambda seq: sum(math.atan((math.log(seq) - centre) / width) for centre, width in guesses)
 
 
 def _median(below: Callable[[float], float], low: int, high: int) -> int:
@@ -58,17 +77,18 @@ def _median(below: Callable[[float], float], low: int, high: int) -> int:
 def next_length(trials: Sequence[Trial], waste: Waste) -> int | None:
     fits, fails = bracket(trials)
     low, high = fits.seq if fits else 0, fails.seq if fails else LONGEST + STEP
-    known, left = [trial for trial in trials if trial.peak], MOST_RUNS - len(trials)
+    left = MOST_RUNS - len(trials)
     if high - low <= STEP or not left:
         return None
-    if not known:  # less memory is the cure for running out of it, and is worth one try otherwise
+    if not any(trial.peak for trial in trials):
+        # Less memory is the cure for running out of it, and is worth one try otherwise.
         if fails and (fails.status == Status.UNAVAILABLE or _failed_twice(trials)):
             return None
         guess = high / 4
     elif fails and fails.status != Status.OOM:  # the curve knows nothing of this limit
         guess = (low + high) / 2
     else:
-        guess = _median(_belief(known, waste), low, high)
+        guess = _median(_belief(trials, waste), low, high)
     length = round(guess / STEP) * STEP
     sure = STEP * 2 ** (left - 1)  # the widest range that halving would still close afterwards
     if high - low <= 2 * sure:

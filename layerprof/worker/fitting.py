@@ -1,6 +1,7 @@
 """Runs one variant at one length under a cap on memory, for `layerprof fit`."""
 
 import gc
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Protocol
@@ -47,7 +48,21 @@ def _cap_allocator(device: Device, cap: int) -> tuple[int, int]:
     room = max(0, min(cap - context, free + device.reserved()))
     torch.cuda.set_per_process_memory_fraction(room / total, device.torch)
     torch.cuda.reset_peak_memory_stats(device.torch)
+    torch.cuda.reset_accumulated_memory_stats(device.torch)
     return context, room
+
+
+def _reserved_unpressed(device: Device) -> int | None:
+    """An allocator that has had to empty its cache shows the cap, and not what a step takes."""
+    stats = torch.cuda.memory_stats(device.torch)
+    return None if stats["num_alloc_retries"] else stats["reserved_bytes.all.peak"]
+
+
+def reserved_with_refused(error: Exception, device: Device) -> int | None:
+    """The allocator has emptied its cache by now, and only its message has the request's size."""
+    found = re.search(r"Tried to allocate ([\d.]+) ([MG])iB", str(error))
+    unit = 2**30 if found and found[2] == "G" else 2**20
+    return device.reserved() + round(float(found[1]) * unit) if found else None
 
 
 def _peak_on_gpu(entry: Entry, device: Device) -> int:
@@ -84,7 +99,8 @@ def _two_steps(attempt: Attempt, host: Host) -> Trial:
         host.announce(variant.name, "running again")
         peak = _peak_on_gpu(entry, device) if on_gpu else _peak_on_cpu(entry, device)
     fixed = workspaces + weights * (1 + bench.train)
-    return Trial(case.seq or 0, entry.row.status, entry.row.detail, peak, fixed)
+    reserved = _reserved_unpressed(device) if on_gpu else None
+    return Trial(case.seq or 0, entry.row.status, entry.row.detail, peak, fixed, reserved=reserved)
 
 
 def try_length(attempt: Attempt, host: Host) -> Trial:
@@ -98,7 +114,8 @@ def try_length(attempt: Attempt, host: Host) -> Trial:
         raise
     except Exception as error:
         device.check_health()
-        trial = Trial(attempt.case.seq or 0, *failure(error))
+        reserved = reserved_with_refused(error, device)
+        trial = Trial(attempt.case.seq or 0, *failure(error), reserved=reserved)
     if trial.peak and trial.peak > room:  # nothing stops a step on a CPU
         trial = replace(trial, status=Status.OOM, detail="it does not fit in memory")
     return replace(trial, context=context, room=room)

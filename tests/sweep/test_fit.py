@@ -1,6 +1,9 @@
 import json
 import math
+import random
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -15,6 +18,7 @@ from layerprof.spec.case import Case
 from layerprof.spec.messages import Trial
 from layerprof.sweep.fitting import choose_cap, parse_memory
 from layerprof.sweep.search import GPU_WASTE, search
+from layerprof.worker.fitting import reserved_with_refused
 
 SQUARE = f"{Path(__file__).with_name('scripted.py')}:square"
 CARD = Environment(device="H100", device_type="cuda", memory_mib=81_000)
@@ -55,14 +59,114 @@ def test_eight_runs_find_the_limit_to_eight_tokens(curve, gib, waste):
     assert failed - ran == 8
 
 
-@given(st.dictionaries(st.integers(1, 8), st.integers(1, 2**40)), st.integers(1, 5000))
-def test_whatever_the_runs_say_none_is_repeated_and_the_answer_holds(peaks, start):
+@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
+@given(gib=st.floats(4, 24), waste=st.floats(0, 0.15), spare=st.floats(1, 1.3))
+def test_an_allocator_that_says_little_does_not_mislead(curve, gib, waste, spare):
+    """It takes more than it needs while it can, and fails on a small request, as in a stack."""
+
+    def run(seq):
+        trial = card(curve, 1024 * gib, waste)(seq)
+        if not trial.peak:
+            return replace(trial, reserved=trial.room + 20 * MIB)
+        taken = int(spare * trial.peak / (1 - waste))
+        return replace(trial, reserved=taken if taken < trial.room else None)
+
+    ran, failed = ends(search(run, 512, GPU_WASTE))
+    assert failed - ran == 8
+
+
+def random_step(rng):
+    """Pairs of a tensor and its size in units, which is None where it is freed."""
+    events, live = [], []
+    for tensor in range(60):
+        events.append((tensor, rng.choice([1, 1, 2, 2, 4, 8])))
+        live.append(tensor)
+        while live and rng.random() < 0.35:
+            events.append((live.pop(-rng.randint(1, min(4, len(live)))), None))
+    return events + [(tensor, None) for tensor in live]
+
+
+def caching_allocator(events, unit, room):
+    """PyTorch's pool of large blocks: best fit, split, merge, and empty the cache when short."""
+
+    def run(seq):
+        segments, peak, reserved, ran_short = [], 0, 0, False  # each a list of [size, tensor]
+
+        def total(only_used=False):
+            return sum(size for s in segments for size, by in s if by is not None or not only_used)
+
+        for tensor, units in events:
+            if units is None:
+                segment, at = next(
+                    (s, at) for s in segments for at, block in enumerate(s) if block[1] == tensor
+                )
+                segment[at][1] = None
+                for left in (at, at - 1):
+                    if 0 <= left < len(segment) - 1 and segment[left][1] is segment[left + 1][1]:
+                        segment[left][0] += segment.pop(left + 1)[0]
+                continue
+            size = units * unit(seq)
+            free = [(b, s) for s in segments for b in s if b[1] is None and b[0] >= size]
+            if not free:
+                request = math.ceil(size / (2 * MIB)) * 2 * MIB
+                if total() + request > room:
+                    ran_short = True
+                    segments = [s for s in segments if any(by is not None for _, by in s)]
+                if total() + request > room:
+                    return Trial(seq, "oom", room=room, reserved=total() + request)
+                segments.append([[request, None]])
+                free = [(segments[-1][0], segments[-1])]
+            block, segment = min(free, key=lambda pair: pair[0][0])
+            block[1] = tensor
+            if block[0] - size > MIB:
+                segment.insert(segment.index(block) + 1, [block[0] - size, None])
+                block[0] = size
+            peak, reserved = max(peak, total(only_used=True)), max(reserved, total())
+        return Trial(seq, "ok", None, peak, room=room, reserved=None if ran_short else reserved)
+
+    return run
+
+
+@pytest.mark.parametrize("unit", [lambda n: 10 * n**2, lambda n: 30_000 * n], ids=["N^2", "N"])
+def test_what_the_allocator_reserved_closes_ranges_that_tensors_alone_leave_open(unit):
+    rng, informed, blind = random.Random(0), 0, 0
+    for _ in range(30):
+        run = caching_allocator(2 * random_step(rng), unit, rng.randint(24, 79) * GIB)
+        ran, failed = ends(search(run, 512, GPU_WASTE))
+        informed += failed - ran > 8
+        ran, failed = ends(
+            search(lambda n, run=run: replace(run(n), reserved=None), 512, GPU_WASTE)
+        )
+        blind += failed - ran > 8
+    assert 4 * informed < blind
+
+
+@pytest.mark.parametrize(
+    ("message", "reserved"),
+    [
+        ("CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has", 23 * GIB // 2),
+        ("CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has", 10 * GIB + 20 * MIB),
+        ("CUBLAS_STATUS_ALLOC_FAILED", None),
+    ],
+)
+def test_a_refused_request_counts_as_reserved(message, reserved):
+    device = SimpleNamespace(reserved=lambda: 10 * GIB)
+    assert reserved_with_refused(RuntimeError(message), device) == reserved
+
+
+sizes_by_run = st.dictionaries(st.integers(1, 8), st.integers(1, 2**41))
+
+
+@given(sizes_by_run, sizes_by_run, st.integers(1, 5000))
+def test_whatever_the_runs_say_none_is_repeated_and_the_answer_holds(peaks, reserved, start):
     seen = []
 
     def run(seq):
         seen.append(seq)
         peak = peaks.get(len(seen))
-        return Trial(seq, "ok" if peak else "oom", None, peak, 2**20, 0, 2**40)
+        return Trial(
+            seq, "ok" if peak else "oom", None, peak, 2**20, 0, 2**40, reserved.get(len(seen))
+        )
 
     trials = search(run, start, GPU_WASTE)
     ran, failed = ends(trials)
