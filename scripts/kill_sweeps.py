@@ -23,6 +23,7 @@ import layerprof
 
 LENGTHS = list(range(8, 40))  # enough that most blows land while rows are being measured
 VARIANTS = ["torch", "sdpa"]
+EVERY_ROW = sorted((seq, variant) for seq in LENGTHS for variant in VARIANTS)
 CONFIG = f"""\
 layer: triangle-attention
 source: builtin
@@ -78,13 +79,15 @@ def one_round(folder: Path, victim: str, blow: signal.Signals, after_s: float) -
     resumed = start(folder, "--resume")
     said += resumed.communicate(timeout=PATIENCE_S)[1]
     rows = sorted((row.seq, row.variant, row.status) for row in layerprof.load(out))
+    odd = [row for row in rows if row[2] != "ok"]
     faults = {
         "a process was left": left,
         "a traceback was printed": "Traceback" in said,
         "a finished row was not saved": len(saved) < announced * len(VARIANTS) - lost_with_worker,
         "a saved row was lost": not before <= saved <= ok_lines(out),
         "--resume failed": resumed.returncode,
-        "the file is not complete": rows != sorted((n, v, "ok") for n in LENGTHS for v in VARIANTS),
+        "rows are missing or repeated": [row[:2] for row in rows] != EVERY_ROW,
+        f"rows are not ok: {odd}": odd,
     }
     return [fault for fault, found in faults.items() if found]
 

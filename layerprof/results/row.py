@@ -14,6 +14,7 @@ FORMAT = 1
 # A step that keeps the GPU busy for less than this share of its time is waiting for the host.
 HOST_BOUND_BELOW = 0.8
 OUTSIDE = "(outside)"  # the part of a breakdown for residuals, dropout and other glue
+REFERENCE_FAILED = "the fp32 reference failed"  # how such a row's detail begins
 # Statistics and charts take the logarithm of these.
 StepTime = Annotated[float, Meta(gt=1e-9, lt=1e12)]
 Amount = Annotated[float, Meta(gt=-1e100, lt=1e100)]

@@ -9,13 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from layerprof.results.files import ResultsFile, read_rows
-from layerprof.results.row import Environment, Row, Status
+from layerprof.results.row import REFERENCE_FAILED, Environment, Row, Status
 from layerprof.spec.errors import UsageError
 from layerprof.spec.messages import Job
 from layerprof.sweep.request import Sweep
 
 # These say nothing lasting about a case: an install, a fix or more time can change them.
-TRIED_AGAIN = frozenset({Status.UNAVAILABLE, Status.ERROR, Status.CRASHED, Status.TIMEOUT})
+_TRANSIENT = frozenset({Status.UNAVAILABLE, Status.ERROR, Status.CRASHED, Status.TIMEOUT})
+
+
+def _is_tried_again(row: Row) -> bool:
+    lost_its_check = row.status == Status.UNCHECKED and REFERENCE_FAILED in (row.detail or "")
+    return row.status in _TRANSIENT or lost_its_check
 
 
 def _identity(environment: Environment) -> dict[str, str]:
@@ -63,7 +68,9 @@ class Ledger:
     def _is_news(self, row: Row) -> bool:
         if (old := self._rows.get(row.key)) is None:
             return True
-        return old.status in TRIED_AGAIN and (old.status, old.detail) != (row.status, row.detail)
+        if old.step_ms and not row.step_ms:  # a second try that fails takes no measurement away
+            return False
+        return _is_tried_again(old) and (old.status, old.detail) != (row.status, row.detail)
 
     def record(self, rows: Iterable[Row]) -> None:
         with self._lock:
@@ -84,7 +91,7 @@ class Ledger:
         lines = [line for line in path.read_bytes().splitlines(keepends=True) if line.strip()]
         rows = read_rows(path)
         last = {row.key: row for row in rows}
-        kept = [row is last[row.key] or row.status not in TRIED_AGAIN for row in rows]
+        kept = [row is last[row.key] or not _is_tried_again(row) for row in rows]
         draft = path.with_name(f".{path.name}.new")
         try:
             with draft.open("wb") as file:
@@ -114,7 +121,7 @@ class Ledger:
 
     def _settled(self, job: Job, variant: str) -> Row | None:
         row = self._rows.get((*job.case.case_key, variant))
-        return None if row is None or row.status in TRIED_AGAIN else row
+        return None if row is None or _is_tried_again(row) else row
 
     def lacking(self, job: Job) -> list[str]:
         """The job's variants that have no row, or one that is worth another try."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from layerprof.results.ready import Ready
-from layerprof.results.row import Row, Status, unmeasured
+from layerprof.results.row import REFERENCE_FAILED, Row, Status, unmeasured
 from layerprof.spec.case import Case
 from layerprof.spec.errors import CannotStart
 from layerprof.spec.messages import Activity, Describe, Description, Job
@@ -80,7 +80,7 @@ class Station:
             except WorkerLost as lost:
                 culprits = self._blame(job, lost)
                 if lost.activity.phase == "fp32 reference" and job.settings.check:
-                    unchecked_because = f"the fp32 reference failed: {lost}"
+                    unchecked_because = f"{REFERENCE_FAILED}: {lost}"
                     job = replace(job, settings=replace(job.settings, check=False))
                     continue
                 if lost.activity.phase == "waiting" and excuses:  # it died between two jobs

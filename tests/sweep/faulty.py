@@ -50,7 +50,10 @@ def counts_workers(seq, folder):
 
 
 def reference_aborts(seq):
-    return layerprof.Workload({"good": torch.sin}, (torch.randn(seq, 64),), reference=_abort)
+    """Until a file says otherwise."""
+    reference = torch.sin if Path("cured").exists() else _abort
+    variant = _abort if Path("worse").exists() else torch.sin
+    return layerprof.Workload({"good": variant}, (torch.randn(seq, 64),), reference=reference)
 
 
 def stalls_at_two(seq, folder):

@@ -44,10 +44,21 @@ def test_one_worker_serves_every_case_also_after_an_exception(tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
-def test_a_crash_in_the_reference_costs_only_the_check():
-    (row,) = run("reference_aborts", seq=4)
+def test_a_crash_in_the_reference_costs_only_the_check_until_a_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def resumed():
+        run("reference_aborts", seq=4, out="run.jsonl", resume=True)
+        (row,) = layerprof.load("run.jsonl")
+        return row
+
+    row = resumed()
     assert (row.status, row.step_ms > 0) == ("unchecked", True)
     assert "reference failed" in row.detail
+    Path("worse").touch()
+    assert resumed() == row
+    Path("worse").rename("cured")
+    assert resumed().status == "ok"
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
