@@ -33,6 +33,7 @@ FASTEST_CUEQ = {
     (384, "train"): 10.6,
     (768, "train"): 53.7,
 }
+STANDARD = "torch cueq-attn cueq-mul cueq"
 TUNED = "cueq-tuned+compile"
 LAYERPROF = [sys.executable, "-m", "layerprof"]
 targets = Targets()
@@ -49,7 +50,7 @@ def command(folder: Path, name: str, arguments: str) -> tuple[layerprof.Results,
 
 def warm_caches(_: Path) -> None:
     """Side by side, since compiling is bound by the host."""
-    runs = [f"--variant cueq --seq {seq}" for seq in (128, 384, 768)]
+    runs = [f"--variant cueq --seq {seq}" for seq in (128, 256, 384, 512, 768)]
     runs += [f"--variant {TUNED} --seq {seq} --mode {mode}" for seq, mode in FASTEST_CUEQ]
     commands = ([*LAYERPROF, "pairformer", *run.split(), "--effort", "quick"] for run in runs)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -81,7 +82,7 @@ def tuned(folder: Path) -> None:
 
 
 def standard(folder: Path) -> None:
-    rows, seconds = command(folder, "standard", "pairformer")
+    rows, seconds = command(folder, "standard", f"pairformer --variant {STANDARD}")
     right = sum(row.status == "ok" for row in rows)
     targets.hold(right == 20 and seconds <= 23, f"{right} of 20 cells ok in {seconds:.1f} s (23)")
 

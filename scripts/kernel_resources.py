@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -16,7 +16,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from layerprof.kernels.triangle_attention import triangle_attention
+from layerprof.backends import fused_modules, plain
+from layerprof.backends.swapping import find_backend, install
+from layerprof.kernels import tiles
+from layerprof.layers.builtin import PairformerBlock
+from layerprof.spec.variants import OPERATIONS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227}  # for one block, by compute capability
 
@@ -25,7 +29,7 @@ class Compiler:
     """Stands in for the CUDA driver, and turns each launch into a compilation."""
 
     def __init__(self) -> None:
-        self.capability, self.compiled = 0, {}
+        self.capability, self.compiled, self._run = 0, {}, JITFunction.run
 
     def get_current_device(self):
         return self.capability  # Triton keeps one cache for each device
@@ -37,7 +41,7 @@ class Compiler:
         return GPUTarget("cuda", self.capability, 32)
 
     def launch(self, kernel, *args, **options):
-        compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+        compiled = self._run(kernel, *args, **options | {"warmup": True})
         self.compiled[compiled.hash] = compiled
 
 
@@ -49,12 +53,16 @@ def registers_and_spills(kernel) -> tuple[int, int]:
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
-def training_step(n: int, width: int, heads: int, head_dim: int, starting: bool) -> None:
-    inner, half = heads * head_dim, partial(torch.zeros, dtype=torch.bfloat16)
-    z, norm = torch.zeros(1, n, n, width, requires_grad=True), torch.zeros(2, width)
-    weights = half(4 * inner + heads, width), half(width, inner)
-    masks = torch.ones(1, n, n), torch.ones(1, n, 1, 1)
-    triangle_attention(z, *norm, *weights, *masks, heads, starting, 1e-5)[0].backward(z.detach())
+def training_steps(sizes: str, lengths: list[int]) -> None:
+    width, heads, head_dim = map(int, sizes.split(","))
+    block = PairformerBlock(384, width, 16, 0.25, head_dim, heads)
+    install(block, {operation: find_backend(operation, "fused") for operation in OPERATIONS})
+    for n in lengths:
+        s, z, mask = torch.zeros(1, n, 384), torch.zeros(1, n, n, width), torch.ones(1, n)
+        with torch.autocast("cpu", torch.bfloat16):
+            z = plain.pair_block(block, z.requires_grad_(), torch.ones(1, n, n))
+        s = block.attention(s, z, mask, block.pre_norm_s, residual=True)
+        block.transition_s(s, residual=True).sum().backward()
 
 
 def main() -> int:
@@ -63,26 +71,29 @@ def main() -> int:
     parser.add_argument("--sizes", nargs="+", default=["128,4,32", "256,4,64"], help="C,H,D")
     options = parser.parse_args()
     driver.set_active(compiler := Compiler())
-    JITFunction.__getitem__ = lambda kernel, _: partial(compiler.launch, kernel)
+    JITFunction.run = lambda kernel, *args, **options: compiler.launch(kernel, *args, **options)
+    fused_modules.INTERPRETED = True  # so that it takes tensors on the CPU
+    tiles.shared_bytes = lambda _: 1024 * SHARED_KIB[compiler.capability]
     failed = False
-    for compiler.capability in options.capability:
-        for sizes in options.sizes:
-            compiler.compiled.clear()
-            for n, starting in ((16, True), (1, False), (131, False)):
-                torch.use_deterministic_algorithms(False)
-                training_step(n, *map(int, sizes.split(",")), starting)
-            names = [kernel.name for kernel in compiler.compiled.values()]
-            failed |= len(names) != len(set(names))
-            torch.use_deterministic_algorithms(True)
-            training_step(16, *map(int, sizes.split(",")), True)
-            for kernel in compiler.compiled.values():
-                kib = kernel.metadata.shared / 1024
-                failed |= kib > SHARED_KIB[compiler.capability]
-                registers, spilled = registers_and_spills(kernel)
-                print(
-                    f"sm_{compiler.capability} {sizes:9} {kernel.name:38} {kib:4.0f} KiB shared, "
-                    f"{registers:3} registers, {spilled} bytes spilled"
-                )
+    for compiler.capability, sizes in product(options.capability, options.sizes):
+        compiler.compiled.clear()
+        tiles.tiles_for.cache_clear()
+        for deterministic in (True, False):
+            torch.use_deterministic_algorithms(deterministic)
+            training_steps(sizes, [16])
+        kernels = list(compiler.compiled.values())
+        training_steps(sizes, [1, 37])
+        for again in list(compiler.compiled.values())[len(kernels) :]:
+            failed = True
+            print(f"{again.name} compiled again for a new length", file=sys.stderr)
+        for kernel in kernels:
+            kib = kernel.metadata.shared / 1024
+            failed |= kib > SHARED_KIB[compiler.capability]
+            registers, spilled = registers_and_spills(kernel)
+            print(
+                f"sm_{compiler.capability} {sizes:9} {kernel.name:38} {kib:4.0f} KiB shared, "
+                f"{registers:3} registers, {spilled} bytes spilled"
+            )
     return int(failed)
 
 

@@ -1,11 +1,11 @@
 """NVIDIA cuEquivariance: as Boltz calls it, and tuned."""
 
 import ctypes
-import inspect
 import logging
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 
 from layerprof.backends.backend import Backend, require, set_forward
-from layerprof.backends.plain import biased_attention, is_outgoing, pairformer_block, use_core
+from layerprof.backends.plain import (
+    biased_attention,
+    compute_dtype,
+    is_outgoing,
+    use_core,
+    use_pair_bias_attention,
+)
 from layerprof.measuring.contender import Proof
 from layerprof.spec.errors import Unavailable
 
@@ -98,8 +104,6 @@ def _multiply(
 ) -> Tensor:
     from cuequivariance_torch import triangle_multiplicative_update
 
-    autocast = torch.is_autocast_enabled("cuda")
-    in_bf16 = (torch.get_autocast_dtype("cuda") if autocast else x.dtype) is torch.bfloat16
     return triangle_multiplicative_update(
         x,
         direction="outgoing" if is_outgoing(module) else "incoming",
@@ -113,7 +117,7 @@ def _multiply(
         p_out_weight=module.p_out.weight,
         g_out_weight=module.g_out.weight,
         eps=module.norm_in.eps,
-        precision="bfloat16" if bf16_route and in_bf16 else None,
+        precision="bfloat16" if bf16_route and compute_dtype(x) is torch.bfloat16 else None,
     )
 
 
@@ -177,16 +181,9 @@ def _pair_bias_attention(attention: Any, s: Tensor, z: Tensor, mask: Tensor, nor
     )[0]
 
 
-def _attend_to_pair(owner: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
-    return owner.attention(s, z, mask, owner.pre_norm_s)
-
-
-def _install_pair_bias(owner: Any) -> None:
-    """The kernel includes the LayerNorm that Boltz applies outside the attention module."""
-    set_forward(owner.attention, _pair_bias_attention)
-    own = type(owner).forward
-    forward = own if "attend" in inspect.signature(own).parameters else pairformer_block
-    set_forward(owner, forward, attend=_attend_to_pair)
+def _if_installed(backend: Backend) -> Backend:
+    proofs = tuple(replace(proof, required=False) for proof in backend.proofs)
+    return replace(backend, proofs=proofs, optional=True)
 
 
 ATTENTION = Backend(
@@ -201,4 +198,8 @@ TUNED_ATTENTION = Backend(partial(use_core, _attention_core), (_ATTENTION,), loa
 TUNED_MULTIPLICATION = Backend(
     partial(set_forward, forward=_multiply, bf16_route=True), (_MULTIPLICATION, _BF16_ROUTE), load
 )
-TUNED_PAIR_BIAS = Backend(_install_pair_bias, (_PAIR_BIAS,), load)
+TUNED_PAIR_BIAS = Backend(
+    partial(use_pair_bias_attention, _pair_bias_attention), (_PAIR_BIAS,), load
+)
+BEST_MULTIPLICATION = _if_installed(TUNED_MULTIPLICATION)
+BEST_PAIR_BIAS = _if_installed(TUNED_PAIR_BIAS)

@@ -4,12 +4,15 @@ The built-in block is made of these, and backends replace the pieces that they h
 Shapes: B batch, N tokens, H heads, D head width, C pair width.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from layerprof.backends.backend import set_forward
 
@@ -20,6 +23,11 @@ Core = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 def _autocast_off(when: bool = True) -> AbstractContextManager[Any]:
     # CUDA's alone, as in Boltz: on a CPU the same code stays under autocast.
     return torch.autocast("cuda", enabled=False) if when else nullcontext()
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def mask_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,17 +110,42 @@ def triangle_multiplication(module: Any, x: Tensor, mask: Tensor) -> Tensor:
     return module.p_out(x) * module.g_out(normed).sigmoid()
 
 
-def dropout_scale(rate: float, z: Tensor, dtype: torch.dtype, columns: bool = False) -> Tensor:
-    """Drops whole rows or columns."""
-    shape = (z.shape[0], 1, z.shape[2], 1) if columns else (*z.shape[:2], 1, 1)
-    kept = torch.rand(shape, dtype=torch.float32, device=z.device) >= rate
-    return kept.to(dtype) / (1 - rate)
+def transition(module: Any, x: Tensor) -> Tensor:
+    x = module.norm(x)
+    x = silu(module.fc1(x)) * module.fc2(x)
+    return module.fc3(x)
 
 
-def _dropout_scale(block: Any, z: Tensor, columns: bool = False) -> Tensor:
-    """Under autocast it is fp32, and keeps the pair stream so."""
-    dtype = block.transition_z.norm.weight.dtype
-    return dropout_scale(block.dropout * block.training, z, dtype, columns)
+class Dropout(NamedTuple):
+    """Drops whole rows or columns: those whose uniform random number is below the rate."""
+
+    draws: Tensor
+    rate: float
+
+    @staticmethod
+    def drawn(rate: float, z: Tensor, columns: bool = False) -> "Dropout":
+        shape = (z.shape[0], 1, z.shape[2], 1) if columns else (*z.shape[:2], 1, 1)
+        return Dropout(torch.rand(shape, dtype=torch.float32, device=z.device), rate)
+
+    def scale(self, dtype: torch.dtype) -> Tensor:
+        return (self.draws >= self.rate).to(dtype) / (1 - self.rate)
+
+
+def _with_dropout(
+    block: Any, module: Any, z: Tensor, *others: Any, columns: bool = False
+) -> Tensor:
+    # Boltz draws in eval too, so a seed then gives the same diffusion noise afterwards.
+    dropout = Dropout.drawn(block.dropout * block.training, z, columns)
+    if getattr(module, "adds_residual", False):
+        return module(z, *others, dropout=dropout)
+    # Under autocast the scale is fp32, and keeps the pair stream so.
+    return z + dropout.scale(block.transition_z.norm.weight.dtype) * module(z, *others)
+
+
+def _with_residual(module: Any, update: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+    if getattr(module, "adds_residual", False):
+        return update(x, *others, residual=True)
+    return x + update(x, *others)
 
 
 def pair_block(
@@ -124,15 +157,11 @@ def pair_block(
     **_named_flags: bool,
 ) -> Tensor:
     """Boltz's flags that choose kernels are ignored here, since the variant has chosen."""
-    z = z + _dropout_scale(block, z) * block.tri_mul_out(z, pair_mask)
-    z = z + _dropout_scale(block, z) * block.tri_mul_in(z, pair_mask)
-    for attention in (block.tri_att_start, block.tri_att_end):
-        scale = _dropout_scale(block, z, columns=not attention.starting)
-        if getattr(attention, "adds_residual", False):
-            z = attention(z, pair_mask, chunk_size_tri_attn, dropout=scale)
-        else:
-            z = z + scale * attention(z, pair_mask, chunk_size_tri_attn)
-    return z + block.transition_z(z)
+    z = _with_dropout(block, block.tri_mul_out, z, pair_mask)
+    z = _with_dropout(block, block.tri_mul_in, z, pair_mask)
+    z = _with_dropout(block, block.tri_att_start, z, pair_mask, chunk_size_tri_attn)
+    z = _with_dropout(block, block.tri_att_end, z, pair_mask, chunk_size_tri_attn, columns=True)
+    return _with_residual(block.transition_z, block.transition_z, z)
 
 
 def biased_attention(module: Any, s: Tensor, bias: Tensor, mask: Tensor, k_in: Tensor) -> Tensor:
@@ -148,12 +177,15 @@ def biased_attention(module: Any, s: Tensor, bias: Tensor, mask: Tensor, k_in: T
     return module.proj_o(gate * attended.transpose(1, 2).flatten(2).to(gate.dtype))
 
 
-def attend_to_pair(owner: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
+def attend_after(norm: Any, attention: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
     """The single track's attention, in the weights' own precision."""
-    dtype = owner.pre_norm_s.weight.dtype
     with _autocast_off():
-        normed = owner.pre_norm_s(s.to(dtype))
-        return owner.attention(normed, z.to(dtype), mask.float(), normed)
+        normed = norm(s.to(norm.weight.dtype))
+        return attention(normed, z.to(norm.weight.dtype), mask.float(), normed)
+
+
+def attend_to_pair(owner: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
+    return attend_after(owner.pre_norm_s, owner.attention, s, z, mask)
 
 
 def pairformer_block(
@@ -164,10 +196,23 @@ def pairformer_block(
     pair_mask: Tensor,
     chunk_size_tri_attn: int | None = None,
     *_flags: bool,
-    attend: Callable[[Any, Tensor, Tensor, Tensor], Tensor] = attend_to_pair,
+    attend: Callable[..., Tensor] = attend_to_pair,
     **_named_flags: bool,
 ) -> tuple[Tensor, Tensor]:
     z = pair_block(block, z, pair_mask, chunk_size_tri_attn)
-    s = s.to(block.pre_norm_s.weight.dtype) + attend(block, s, z, mask)
+    s = s.to(block.pre_norm_s.weight.dtype)
+    s = _with_residual(block.attention, partial(attend, block), s, z, mask)
     with _autocast_off():
-        return block.s_post_norm(s + block.transition_s(s)), z
+        return block.s_post_norm(_with_residual(block.transition_s, block.transition_s, s)), z
+
+
+def _attend_with_norm(owner: Any, s: Tensor, z: Tensor, mask: Tensor, **folded: bool) -> Tensor:
+    return owner.attention(s, z, mask, owner.pre_norm_s, **folded)
+
+
+def use_pair_bias_attention(forward: Callable[..., Tensor], owner: Any) -> None:
+    """`forward(attention, s, z, mask, norm)` includes the norm that Boltz applies before it."""
+    set_forward(owner.attention, forward)
+    own = type(owner).forward
+    takes_attend = "attend" in inspect.signature(own).parameters
+    set_forward(owner, own if takes_attend else pairformer_block, attend=_attend_with_norm)

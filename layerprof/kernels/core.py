@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerprof.kernels import core_backward, core_forward
 from layerprof.kernels.key_masks import KeyMask, key_mask
+from layerprof.kernels.launching import launch
+from layerprof.kernels.programs import core_backward, core_forward
 from layerprof.kernels.tiles import PADDING, blocks, core_tiles, padded
 
 HEAD_WIDTHS = (16, 32, 64)
@@ -38,7 +39,8 @@ def _new_gradients(q: Tensor, k: Tensor, v: Tensor) -> Triple:
 def padded_buffer(like: Tensor, shape: tuple[int, ...], n: int, fill: float, dtype: Any) -> Tensor:
     """Only the padding needs `fill`: kernels write the rest."""
     buffer = like.new_empty(shape, dtype=dtype)
-    return buffer if n == padded(n) else buffer.fill_(fill)
+    # A symbolic length is not compared, or the compiler would tell aligned ones from the rest.
+    return buffer.fill_(fill) if isinstance(n, int) and n != padded(n) else buffer
 
 
 def new_bias(like: Tensor, batch: int, heads: int, n: int) -> Tensor:
@@ -64,8 +66,12 @@ def forward_into(out: Tensor, qkv: Triple, bias: Tensor, mask: KeyMask) -> Tenso
     """Returns each query's log total, which the backward pass needs."""
     q = qkv[0]
     heads, width = q.shape[2], q.shape[4]
-    log_totals, tiles = per_query_buffer(q, math.inf), core_tiles("forward", width)
-    core_forward.layerprof_attention_forward[_grid(q, tiles.queries, tiles.rows)](
+    log_totals, tiles = (
+        per_query_buffer(q, math.inf),
+        core_tiles("layerprof_attention_forward", width),
+    )
+    launch(
+        core_forward.layerprof_attention_forward, _grid(q, tiles.queries, tiles.rows),
         *qkv, _strides(q), bias, *mask, out, _strides(out), log_totals, *_sizes(q), heads, width,
         **tiles.launch(),
     )  # fmt: skip
@@ -86,22 +92,25 @@ def backward_into(
     batch, n, heads, _, width = q.shape
     inputs, scale = (*qkv, _strides(q)), width**-0.5
     upstream = d_out, _strides(d_out), log_totals, deltas
-    tiles = core_tiles("keys", width)
-    core_backward.layerprof_attention_keys_backward[_grid(q, tiles.keys, 1)](
+    tiles = core_tiles("layerprof_attention_keys_backward", width)
+    launch(
+        core_backward.layerprof_attention_keys_backward, _grid(q, tiles.keys, 1),
         *inputs, bias.mT.contiguous(), *mask, *upstream, d_k, d_v, _strides(d_q), *_sizes(q),
         scale, heads, width, **tiles.launch(),
     )  # fmt: skip
     d_bias = torch.zeros_like(bias, dtype=torch.float32)
     in_order = torch.are_deterministic_algorithms_enabled()
-    tiles = core_tiles("queries", width)
-    core_backward.layerprof_attention_queries_backward[_grid(q, tiles.queries, tiles.rows)](
+    tiles = core_tiles("layerprof_attention_queries_backward", width)
+    launch(
+        core_backward.layerprof_attention_queries_backward, _grid(q, tiles.queries, tiles.rows),
         *inputs, bias, *mask, *upstream, d_q, None if in_order else d_bias, _strides(d_q),
         *_sizes(q), scale, heads, width, **tiles.launch(),
     )  # fmt: skip
     if in_order:
-        tiles = core_tiles("bias", width)
+        tiles = core_tiles("layerprof_attention_bias_backward", width)
         grid = batch * heads, blocks(n, tiles.queries), blocks(n, tiles.keys)
-        core_backward.layerprof_attention_bias_backward[grid](
+        launch(
+            core_backward.layerprof_attention_bias_backward, grid,
             *inputs, bias, mask.additive, *upstream, d_bias, *_sizes(q), heads, width,
             **tiles.launch(),
         )  # fmt: skip
@@ -147,9 +156,10 @@ def attention_core_backward(
     d_qkv = _new_gradients(q, k, v)
     d_out, deltas = d_out.contiguous(), torch.empty_like(log_totals)
     with torch.cuda.device_of(q):
-        core_backward.layerprof_attention_deltas[_grid(q, PADDING, 1)](
-            out, d_out, _strides(out), deltas, n, padded(n), heads, width, PADDING
-        )
+        launch(
+            core_backward.layerprof_attention_deltas, _grid(q, PADDING, 1),
+            out, d_out, _strides(out), deltas, n, padded(n), heads, width, PADDING,
+        )  # fmt: skip
         qkv, scaled, keys = _operands(q, k, v, bias, mask)
         d_bias = backward_into(d_qkv, qkv, scaled, keys, d_out, log_totals, deltas)
     return *d_qkv, bias.new_empty(bias.shape).copy_(d_bias[:, None, :, :n, :n])

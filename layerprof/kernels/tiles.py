@@ -1,6 +1,10 @@
 """Tile sizes, from a table: tuning at run time would cost seconds for each new shape."""
 
+import math
+from functools import cache
 from typing import Any, NamedTuple
+
+import torch
 
 # Biases, key masks and softmax statistics are padded to this, so that every tile is whole.
 PADDING = 128
@@ -25,27 +29,75 @@ class Tiles(NamedTuple):
 # By kernel, for heads up to 32 wide and for heads of 64. The first of each pair, here and below,
 # was chosen with scripts/tune_kernels.py on an H100.
 CORE = {
-    "forward": (Tiles(64, 64, stages=2, registers=96), Tiles(64, 32)),
-    "keys": (Tiles(32, 64, registers=96), Tiles(32, 64)),
-    "queries": (Tiles(64, 32, rows=2, registers=168), Tiles(64, 32, rows=2, stages=2)),
-    "bias": (Tiles(64, 64, stages=2), Tiles(64, 64, stages=2)),
+    "layerprof_attention_forward": (Tiles(64, 64, stages=2, registers=96), Tiles(64, 32)),
+    "layerprof_attention_keys_backward": (Tiles(32, 64, registers=96), Tiles(32, 64)),
+    "layerprof_attention_queries_backward": (
+        Tiles(64, 32, rows=2, registers=168),
+        Tiles(64, 32, rows=2, stages=2),
+    ),
+    "layerprof_attention_bias_backward": (Tiles(64, 64, stages=2), Tiles(64, 64, stages=2)),
 }
-# (pair positions, warps, stages) by kernel, for pair widths up to 128 and up to 256.
-POSITIONS = {
-    "project": ((64, 4, 3), (64, 4, 2)),
-    "project backward": ((64, 4, 3), (32, 4, 2)),
-    "gate": ((64, 4, 2), (32, 4, 1)),
-    "gate backward": ((32, 4, 2), (32, 4, 1)),
+# (positions, columns at a time, warps, stages, registers) by kernel: for pair widths up to 128 on
+# a card with an H100's shared memory, and for all else.
+POSITIONS: dict[str, tuple[tuple[Any, ...], ...]] = {
+    "layerprof_project": ((64, 64, 4, 3, None), (64, 64, 4, 2, None)),
+    "layerprof_project_backward": ((64, 64, 4, 3, None), (32, 64, 4, 2, None)),
+    "layerprof_gate": ((64, 64, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_gate_backward": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_edges": ((64, 32, 4, 3, None), (64, 32, 4, 2, None)),
+    "layerprof_edges_backward": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_triangles": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_triangles_backward": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_transition": ((128, 64, 8, 3, None), (64, 32, 8, 1, None)),
+    "layerprof_transition_backward": ((128, 32, 8, 3, None), (32, 32, 4, 1, None)),
+    "layerprof_pair_bias": ((64, 0, 4, 1, None), (16, 0, 4, 1, None)),
+    "layerprof_pair_bias_backward": ((32, 0, 4, 2, None), (16, 0, 4, 1, None)),
+    "layerprof_norm": ((2, 0, 4, 1, None),) * 2,
+    "layerprof_norm_backward": ((2, 0, 4, 1, None),) * 2,
 }
+# (rows, columns, summed at a time, warps, stages), for layers that narrow and that widen.
+LINEAR = {
+    "layerprof_linear": ((32, 32, 64, 4, 3), (64, 64, 32, 4, 3)),
+    "layerprof_linear_backward": ((64, 64, 32, 4, 3), (32, 32, 64, 4, 3)),
+}
+# (tokens of a program, tokens at a time, warps, stages)
+SINGLE_ATTENTION = {
+    "layerprof_single_attention": (32, 64, 2, 2),
+    "layerprof_single_attention_backward": (32, 32, 2, 2),
+}
+_HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def core_tiles(kernel: str, head_dim: int) -> Tiles:
-    return CORE[kernel][head_dim > 32]
+    return CORE[kernel][int(head_dim) > 32]
 
 
-def position_tiles(kernel: str, width: int) -> dict[str, Any]:
-    positions, warps, stages = POSITIONS[kernel][width > 128]
-    return {"POSITIONS": positions, "num_warps": warps, "num_stages": stages}
+def shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _HOPPER_SHARED_BYTES
+    card: Any = torch.cuda.get_device_properties(device)
+    return card.shared_memory_per_block_optin
+
+
+@cache
+def tiles_for(
+    kernel: str, device: torch.device, width: int, columns: int, least: int
+) -> dict[str, Any]:
+    is_tight = width > 128 or shared_bytes(device) < _HOPPER_SHARED_BYTES
+    positions, step, warps, stages, registers = POSITIONS[kernel][is_tight]
+    steps = {"STEP": math.gcd(columns, max(step, least))} if columns else {}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    return {"POSITIONS": positions} | steps | options
+
+
+def linear_tiles(kernel: str, widens: bool) -> dict[str, Any]:
+    names = "DOWN", "ACROSS", "STEP", "num_warps", "num_stages"
+    return dict(zip(names, LINEAR[kernel][widens], strict=True))
+
+
+def single_attention_tiles(kernel: str) -> dict[str, Any]:
+    names = "TILE", "STEP", "num_warps", "num_stages"
+    return dict(zip(names, SINGLE_ATTENTION[kernel], strict=True))
 
 
 def blocks(size: int, block: int) -> int:
@@ -54,3 +106,8 @@ def blocks(size: int, block: int) -> int:
 
 def padded(size: int) -> int:
     return blocks(size, PADDING) * PADDING
+
+
+def plane_side(size: int) -> int:
+    """Keeps a plane's rows aligned for cuBLAS, and makes every tile of up to 256 whole."""
+    return blocks(size, 16) * 16

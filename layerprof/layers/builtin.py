@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from layerprof.backends import plain
 
@@ -52,16 +51,13 @@ class TriangleAttention(nn.Module):
 
 
 class Transition(nn.Module):
+    forward: Callable[..., Tensor] = plain.transition
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.fc1, self.fc2 = _projection(width, hidden), _projection(width, hidden)
         self.fc3 = _projection(hidden, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(x)
-        x = silu(self.fc1(x)) * self.fc2(x)
-        return self.fc3(x)
 
 
 class AttentionPairBias(nn.Module):

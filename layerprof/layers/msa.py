@@ -40,7 +40,7 @@ def _msa_block(
     block: Any, z: Tensor, m: Tensor, pair_mask: Tensor, msa_mask: Tensor, *chunking: Any
 ) -> tuple[Tensor, Tensor]:
     by_head, _, transition_chunk, product_chunk, rows = chunking
-    kept = plain.dropout_scale(block.msa_dropout * block.training, m, m.dtype)
+    kept = plain.Dropout.drawn(block.msa_dropout * block.training, m).scale(m.dtype)
     m = m + kept * block.pair_weighted_averaging(m, z, pair_mask, by_head)
     m = m + block.msa_transition(m, transition_chunk)
     z = z + block.outer_product_mean(m, msa_mask, product_chunk)

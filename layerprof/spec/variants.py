@@ -12,6 +12,7 @@ OPERATIONS = {
     "attn": "triangle attention",
     "mul": "triangle multiplication",
     "bias": "pair-bias attention",
+    "transition": "transition",
 }
 
 
@@ -33,12 +34,15 @@ BACKENDS: dict[str, dict[str, str | UserBackend]] = {
     "mul": {
         "cueq": "layerprof.backends.cueq:MULTIPLICATION",
         "cueq-tuned": "layerprof.backends.cueq:TUNED_MULTIPLICATION",
-        "best": "layerprof.backends.fused:BEST_MULTIPLICATION",
+        "best": "layerprof.backends.cueq:BEST_MULTIPLICATION",
+        "fused": "layerprof.backends.fused:MULTIPLICATION",
     },
     "bias": {
         "cueq-tuned": "layerprof.backends.cueq:TUNED_PAIR_BIAS",
-        "best": "layerprof.backends.fused:BEST_PAIR_BIAS",
+        "best": "layerprof.backends.cueq:BEST_PAIR_BIAS",
+        "fused": "layerprof.backends.fused:PAIR_BIAS",
     },
+    "transition": {"fused": "layerprof.backends.fused:TRANSITION"},
 }
 
 
@@ -59,10 +63,7 @@ PRESETS = {
     ),
     "sdpa": Preset("triangle attention through scaled_dot_product_attention", {"attn": "sdpa"}),
     "trifast": Preset("triangle attention through trifast", {"attn": "trifast"}),
-    "fused": Preset(
-        "layerprof's own triangle attention, and the best that is installed for the rest",
-        {"attn": "fused", "mul": "best", "bias": "best"},
-    ),
+    "fused": Preset("layerprof's own Triton kernels", dict.fromkeys(OPERATIONS, "fused")),
 }
 MODIFIERS = ("compile", "graph")
 

@@ -5,6 +5,7 @@ file in a process of its own. Its bf16 products are wrong, so there the kernels 
 """
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -13,18 +14,22 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import layerprof
-from layerprof.backends import fused, plain
+from layerprof.backends import fused_modules
+from layerprof.backends.swapping import find_backend, twin
 from layerprof.kernels.core import attention_core
-from layerprof.kernels.triangle_attention import triangle_attention
+from layerprof.kernels.operation import Operation
+from layerprof.layers import builtin
 from layerprof.layers.building import build_workload
-from layerprof.layers.builtin import TriangleAttention
+from layerprof.layers.parts import SingleAttention
 from layerprof.spec.case import Case
+from layerprof.spec.variants import OPERATIONS
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 MIXED = "bf16-mixed" if ON_GPU else "fp16-mixed"
 TOLERATED = 1.5  # times plain PyTorch's own error
+FP32_ERROR = 2e-5  # of summing in another order
 
 
 @pytest.fixture(autouse=True)
@@ -51,130 +56,198 @@ def make_mask(kind, batch, n):
     return tokens[:, :, None] * tokens[:, None, :]
 
 
-def make(n, batch=1, width=64, heads=2, head_dim=16, starting=True, mask="full", sharpness=1):
+FUSED = {operation: find_backend(operation, "fused") for operation in OPERATIONS}
+TRIANGLES = ["starting", "ending", "outgoing", "incoming"]
+KINDS = [*TRIANGLES, "transition", "single transition", "single attention"]
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def make(kind, n, batch=1, width=64, heads=2, head_dim=16, mask="full", sharpness=1):
+    """A plain module, its inputs, its other arguments, and where its output counts."""
     torch.manual_seed(n)
-    module = layerprof.randomize(TriangleAttention(width, head_dim, heads, starting)).to(DEVICE)
+    z, pairs = torch.randn(batch, n, n, width, device=DEVICE), make_mask(mask, batch, n)
+    s, tokens = torch.randn(batch, n, heads * 24, device=DEVICE), pairs[:, n - 1 - n // 3]
+    inputs, others, counts = [z], [pairs], pairs
+    if kind in ("starting", "ending"):
+        module = builtin.TriangleAttention(width, head_dim, heads, kind == "starting")
+    elif kind in ("outgoing", "incoming"):
+        module = getattr(builtin, f"TriangleMultiplication{kind.title()}")(width)
+    elif kind == "transition":
+        module, others = builtin.Transition(width, 2 * width), []
+    elif kind == "single transition":
+        module, inputs, others, counts = builtin.Transition(heads * 24, 80), [s], [], tokens
+    else:
+        module = SingleAttention(heads * 24, builtin.AttentionPairBias(heads * 24, width, heads))
+        inputs, others, counts = [s, z], [tokens], tokens
+    layerprof.randomize(module).to(DEVICE)
     with torch.no_grad():
-        module.mha.linear_q.weight *= sharpness
-        module.linear.weight *= sharpness
-    return module, torch.randn(batch, n, n, width, device=DEVICE), make_mask(mask, batch, n)
+        for name, weight in module.named_parameters():
+            if name.endswith(("_q.weight", "linear.weight", "proj_z.1.weight")):
+                weight *= sharpness
+    return module, inputs, others, counts[..., None]
 
 
-def values(forward, module, z, mask, dtype=None):
-    z = z.clone().requires_grad_()
+def values(forward, case, dtype=None):
+    module, inputs, others, counts = case
+    inputs = [x.clone().requires_grad_() for x in inputs]
     module.zero_grad()
     with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
-        output = forward(module, z, mask)
+        output = forward(*inputs, *others)
     assert output.isfinite().all()
-    output = output.float() * mask[..., None]
+    output = output.float() * counts
     output.backward(
         torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     )
-    weights = {name: weight.grad.float() for name, weight in module.named_parameters()}
-    return {"output": output.detach(), "z": z.grad.float(), **weights}
+    leaves = dict(enumerate(inputs)) | dict(module.named_parameters())
+    found = {name: leaf.grad.float() for name, leaf in leaves.items()}
+    assert all(gradient.isfinite().all() for gradient in found.values())
+    return {"output": output.detach(), **found}
 
 
-def assert_as_accurate_as_plain(module, z, mask, dtype=HALF, forward=fused._attention):
-    exact = values(plain.triangle_attention, module, z, mask)
-    theirs = values(plain.triangle_attention, module, z, mask, dtype)
-    ours = values(forward, module, z, mask, dtype)
+def assert_as_accurate_as_plain(case, dtype=HALF, wrap=lambda module: module):
+    """The single track runs in fp32, and is held to that."""
+    module, inputs, *_ = case
+    is_single = inputs[0].ndim == 3
+    dtype = None if is_single else dtype
+    exact = values(module, case)
+    theirs = values(module, case, dtype)
+    ours = values(wrap(twin(module, FUSED)), case, dtype)
     typical = max(value.norm() for value in exact.values())
     for name, expected in exact.items():
         error, usual = ((found[name] - expected).norm() for found in (ours, theirs))
         # With a single key the softmax is constant, and plain PyTorch's zero is exact.
-        one_rounding = torch.finfo(dtype).eps * typical * (expected.norm() < 1e-5 * typical)
-        assert error <= TOLERATED * usual + one_rounding, f"{name}: {error / usual:.2f} times plain"
+        scale = typical if expected.norm() < 1e-5 * typical else expected.norm() * is_single
+        rounding = scale * (FP32_ERROR if is_single else torch.finfo(dtype).eps)
+        assert error <= TOLERATED * usual + rounding, f"{name}: {error:.3g}, and plain {usual:.3g}"
 
 
-@settings(max_examples=10 if ON_GPU else 5, phases=[Phase.generate])
+@each_kind
+@settings(max_examples=6 if ON_GPU else 3, phases=[Phase.generate])
 @given(
     n=st.integers(1, 300 if ON_GPU else 9),
     batch=st.integers(1, 3),
-    starting=st.booleans(),
     mask=st.sampled_from(["full", "padded", "random"]),
 )
-def test_any_length_batch_node_and_mask(n, batch, **options):
-    enough = max(batch, 60 // n**2)  # errors over a handful of positions differ by chance alone
-    assert_as_accurate_as_plain(*make(n, enough, **options))
+def test_any_length_batch_and_mask(kind, n, batch, mask):
+    # Errors over a handful of positions differ by chance alone. The interpreter is slow on planes.
+    enough = max(batch, (60 if ON_GPU or kind in KINDS[:2] else 12) // n**2)
+    assert_as_accurate_as_plain(make(kind, n, enough, mask=mask))
 
 
-@pytest.mark.parametrize("mask", ["full", "late"])
-@pytest.mark.parametrize("sharpness", [1, 10])
-def test_several_tiles_and_large_logits(mask, sharpness):
-    n = 257 if ON_GPU else 67
-    assert_as_accurate_as_plain(*make(n, heads=2 if ON_GPU else 1, mask=mask, sharpness=sharpness))
+@pytest.mark.parametrize("kind", ["starting", "single attention"])
+@pytest.mark.parametrize(("mask", "sharpness"), [("full", 1), ("full", 10), ("late", 10)])
+def test_several_tiles_and_large_logits(kind, mask, sharpness):
+    n, heads = (257, 2) if ON_GPU else (67, 1)
+    case = make(kind, n, heads=heads, mask=mask, sharpness=sharpness)
+    if kind == "single attention":
+        tokens = make_mask(mask, 1, n)[:, -1]
+        case = *case[:2], [tokens], tokens[..., None]
+    assert_as_accurate_as_plain(case)
 
 
+@pytest.mark.parametrize("kind", ["starting", "incoming", "transition", "single attention"])
 @pytest.mark.parametrize(("width", "heads", "head_dim"), [(128, 4, 32), (96, 3, 32), (256, 2, 64)])
-def test_widths(width, heads, head_dim):
+def test_widths(kind, width, heads, head_dim):
     sizes = {"width": width, "heads": heads, "head_dim": head_dim}
-    assert_as_accurate_as_plain(*make(130 if ON_GPU else 6, mask="padded", **sizes))
+    assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 6, mask="padded", **sizes))
 
 
-def test_fp16():
-    assert_as_accurate_as_plain(*make(130 if ON_GPU else 5, mask="random"), dtype=torch.float16)
+@pytest.mark.parametrize("kind", ["starting", "outgoing", "transition"])
+def test_fp16(kind):
+    assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 5, mask="random"), torch.float16)
 
 
-def test_an_empty_mask_gives_finite_values_and_gradients():
-    module, z, mask = make(5)
-    z.requires_grad_()
-    with torch.autocast(DEVICE, HALF):
-        output = fused._attention(module, z, 0 * mask)
-    output.backward(torch.randn_like(output))
-    found = output, z.grad, *(weight.grad for weight in module.parameters())
-    assert all(tensor.isfinite().all() for tensor in found)
+def test_a_transition_whose_backward_pass_is_taken_in_pieces(monkeypatch):
+    monkeypatch.setattr("layerprof.kernels.pair_transition._SMALLEST_SPLIT", 16)
+    assert_as_accurate_as_plain(make("transition", 7))
+
+
+@pytest.mark.parametrize("kind", ["ending", "outgoing", "single attention"])
+def test_an_empty_mask_gives_finite_values_and_gradients(kind):
+    module, inputs, (mask,), counts = make(kind, 5)
+    found = values(twin(module, FUSED), (module, inputs, [0 * mask], counts), HALF)
+    assert all(value.isfinite().all() for value in found.values())
+
+
+def block_case(n, batch=1, mask="padded", dropout=0.0):
+    torch.manual_seed(n)
+    block = layerprof.randomize(builtin.PairformerBlock(48, 64, 2, dropout, 16, 2)).to(DEVICE)
+    block.register_forward_hook(lambda _, __, out: out[1] + out[0][:, :, None, :1])
+    pairs = make_mask(mask, batch, n)
+    inputs = [torch.randn(batch, n, *rest, device=DEVICE) for rest in ((48,), (n, 64))]
+    return block, inputs, [pairs[:, 0], pairs], pairs[..., None]
+
+
+def assert_alike(found, expected, tolerance):
+    typical = max(value.norm() for value in expected.values())
+    for name, value in expected.items():
+        assert (found[name] - value).norm() <= tolerance * max(value.norm(), 1e-2 * typical), name
 
 
 def test_deterministic_mode_is_right_and_repeats_to_the_bit(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    case = make(200 if ON_GPU else 7, batch=2, mask="random")
+    n = 200 if ON_GPU else 7
+    case = block_case(n, batch=2)
     torch.use_deterministic_algorithms(True)
     try:
-        assert_as_accurate_as_plain(*case)
-        first, second = (values(fused._attention, *case, HALF) for _ in range(2))
+        assert_as_accurate_as_plain(make("starting", n, batch=2, mask="random"))
+        first, second = (values(twin(case[0], FUSED), case, HALF) for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("starting", [True, False])
-def test_dropout_and_residual_are_folded_in(starting):
-    module, z, mask = make(6, batch=2, starting=starting)
-    scale = plain.dropout_scale(0.5, z, torch.float32, not starting)
-    apart = values(
-        lambda m, z, mask: z + scale * fused._attention(m, z, mask), module, z, mask, HALF
-    )
-    folded = values(lambda *given: fused._attention(*given, dropout=scale), module, z, mask, HALF)
-    for name, expected in apart.items():
-        assert (folded[name] - expected).norm() <= torch.finfo(HALF).eps * expected.norm(), name
+def test_dropout_and_residuals_are_folded_in_with_the_plain_blocks_masks():
+    case = block_case(6, batch=2, dropout=0.5)
+
+    def seeded(block, dtype):
+        torch.manual_seed(1)
+        return values(block, case, dtype)
+
+    expected = seeded(case[0], None)
+    assert_alike(seeded(twin(case[0], FUSED), HALF), expected, 6 * torch.finfo(HALF).eps)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing(reentrant):
-    def recomputed(*given):
-        return checkpoint(fused._attention, *given, use_reentrant=reentrant)
+    case = block_case(4)
+    block = twin(case[0], FUSED)
+    recomputed = partial(checkpoint, block, use_reentrant=reentrant)
+    assert_alike(values(recomputed, case, HALF), values(block, case, HALF), 1e-3)
 
-    assert_as_accurate_as_plain(*make(6), forward=recomputed)
 
-
-def test_it_compiles_whole():
+def test_a_block_compiles_whole():
+    block = block_case(4)[0]
+    switched = twin(block, FUSED)
     backend = "inductor" if ON_GPU else "aot_eager"
-    compiled = torch.compile(fused._attention, fullgraph=True, backend=backend)
-    for n in (6, 7):  # the second makes the length dynamic
-        assert_as_accurate_as_plain(*make(n, starting=False), forward=compiled)
+    compiled = torch.compile(switched, fullgraph=True, backend=backend)
+    for n in (4, 5):  # the second makes the length dynamic
+        case = block, *block_case(n)[1:]
+        assert_alike(values(compiled, case, HALF), values(switched, case, HALF), 1e-2)
 
 
-def test_opcheck():
-    def random(*shape, dtype=HALF):
-        return (torch.randn(shape, device=DEVICE) / 8).to(dtype).requires_grad_()
+def test_opcheck_of_the_core():
+    def random(*shape):
+        return (torch.randn(shape, device=DEVICE) / 8).to(HALF).requires_grad_()
 
-    mask = make_mask("padded", 1, 3)
+    mask = make_mask("padded", 1, 3)[:, :, None, None] > 0
     qkv = [random(1, 3, 2, 3, 16) for _ in range(3)]
-    torch.library.opcheck(attention_core, (*qkv, random(1, 1, 2, 3, 3), mask[:, :, None, None] > 0))
-    fp32 = [random(*shape, dtype=torch.float32) for shape in [(1, 3, 3, 64), (64,), (64,)]]
-    for dropout in (None, torch.ones(1, 3, 1, 1, device=DEVICE)):
-        arguments = *fp32, random(130, 64), random(64, 32), mask, dropout, 2, True, 1e-5
-        torch.library.opcheck(triangle_attention, arguments)
+    torch.library.opcheck(attention_core, (*qkv, random(1, 1, 2, 3, 3), mask))
+
+
+def test_opcheck_of_each_operation_as_a_block_calls_it(monkeypatch):
+    calls, run = {}, Operation.__call__
+
+    def recorded(operation, tensors, call):
+        calls[operation] = [tensor.detach().requires_grad_() for tensor in tensors], *call
+        return run(operation, tensors, call)
+
+    monkeypatch.setattr(Operation, "__call__", recorded)
+    case = block_case(3, dropout=0.25)
+    values(twin(case[0], FUSED), case, HALF)
+    assert len(calls) == 5
+    for operation, arguments in calls.items():
+        torch.library.opcheck(operation.library_op, arguments)
 
 
 SMALL = {"c_z": 64, "heads": 2, "head_dim": 16}
@@ -183,26 +256,27 @@ SMALL = {"c_z": 64, "heads": 2, "head_dim": 16}
 @pytest.mark.parametrize("layer", ["pairformer", "triangle-attention-core"])
 @pytest.mark.parametrize("precision", [MIXED, MIXED.removesuffix("-mixed")])
 def test_the_fused_variant_passes_layerprofs_own_check(layer, precision):
-    options = {k: v for k, v in SMALL.items() if k != "c_z" or "core" not in layer}
+    single = {"c_s": 48, "single_heads": 2}
+    options = {"heads": 2, "head_dim": 16} if "core" in layer else SMALL | single
     seq = 131 if ON_GPU else 5
     axes = {"mask": "holes", "batch": 2, "precision": precision, "options": options}
     workload = build_workload(Case(layer=layer, source="boltz", seq=seq, **axes), DEVICE)
-    variants = ["attn=fused", "attn=fused+graph"][: 1 + ON_GPU]
+    variants = ["fused", "fused+graph"][: 1 + ON_GPU]
     for row in layerprof.measure(workload, variant=variants, precision=precision, effort="quick"):
         assert (row.status, row.detail) == ("ok", None)
 
 
 def test_an_error_in_the_fused_sub_layer_is_not_hidden_by_its_residual(monkeypatch):
-    right = fused._attention
+    right = fused_modules.attention
 
-    def wrong(module, x, *args, dropout, **kwargs):
-        return right(module, x, *args, dropout=1.03 * dropout, **kwargs)
+    def wrong(module, x, *args, **kwargs):
+        return x + 1.03 * (right(module, x, *args, **kwargs) - x)
 
-    monkeypatch.setattr(fused, "_attention", wrong)
+    monkeypatch.setattr(fused_modules, "attention", wrong)
     workload = build_workload(
         Case(layer="pair-block", source="builtin", seq=6, options=SMALL), DEVICE
     )
-    (row,) = layerprof.measure(workload, variant="attn=fused", precision=MIXED, mode="infer")
+    (row,) = layerprof.measure(workload, variant="fused", precision=MIXED, mode="infer")
     assert row.status == "inaccurate"
     assert row.worst_tensor.startswith("output of layers.0.tri_att")
 
@@ -214,7 +288,7 @@ def test_an_accelerated_boltz_stack_trains_like_the_original():
     original = PairformerNoSeqModule(64, 2, pairwise_head_width=16, pairwise_num_heads=2)
     layerprof.randomize(original).to(DEVICE)
     switched = copy.deepcopy(original)
-    layerprof.accelerate(switched, "attn=fused")
+    layerprof.accelerate(switched, "fused")
     # In fp16, Boltz's own attention gives NaN under a padded mask.
     z, mask = (
         torch.randn(1, 6, 6, 64, device=DEVICE),
@@ -238,16 +312,15 @@ def test_an_accelerated_boltz_stack_trains_like_the_original():
 
 
 def test_distributed_data_parallel(tmp_path):
-    module, z, mask = make(6)
-    layerprof.accelerate(module, "attn=fused")
-    expected = values(lambda module, *given: module(*given), module, z, mask, HALF)
+    case = block_case(4)
+    layerprof.accelerate(case[0])
+    expected = values(case[0], case, HALF)
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        wrapped = torch.nn.parallel.DistributedDataParallel(module)
+        wrapped = torch.nn.parallel.DistributedDataParallel(case[0])
         for _ in range(2):  # the second raises if the first left a gradient unreduced
-            found = values(lambda _, *given: wrapped(*given), module, z, mask, HALF)
+            found = values(wrapped, case, HALF)
     finally:
         torch.distributed.destroy_process_group()
-    for name, value in expected.items():
-        assert (found[name] - value).norm() <= 1e-2 * value.norm(), name
+    assert_alike(found, expected, 1e-3)

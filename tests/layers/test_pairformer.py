@@ -127,10 +127,10 @@ def test_a_variant_shares_the_weights_and_still_copies_and_pickles():
 
 
 def test_compiled_dropout_drops_whole_rows_at_the_stated_rate():
-    from layerprof.backends.plain import _dropout_scale
+    from layerprof.backends.plain import Dropout
 
-    block, z = workload("builtin").baseline.layers[0], torch.empty(50, 200, 200, 0)
-    compiled = Compiled(lambda z: _dropout_scale(block, z))
+    z = torch.empty(50, 200, 200, 0)
+    compiled = Compiled(lambda z: Dropout.drawn(0.25, z).scale(torch.float32))
     first, second = compiled(z), compiled(z)
     assert first.shape == (50, 200, 1, 1)
     assert first.unique().tolist() == pytest.approx([0, 1 / 0.75])

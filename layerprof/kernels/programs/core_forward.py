@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from layerprof.kernels.core_tiles import (
+from layerprof.kernels.programs.core_tiles import (
     key_range,
     line_of,
     load,

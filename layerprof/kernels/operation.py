@@ -1,0 +1,153 @@
+"""Turns a forward and a backward function into an operation that PyTorch can differentiate.
+
+Under torch.compile it is a torch.library operation. Eagerly it is an autograd function, since
+going through the dispatcher costs the host more than a short step's kernels do.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from layerprof.kernels.launching import shapes_only
+
+
+class Call(NamedTuple):
+    """What an operation is told, besides the tensors that have gradients."""
+
+    mask: Tensor | None
+    draws: Tensor | None  # for dropout: a uniform random number for each line
+    dtype: torch.dtype  # to compute in
+    eps: float
+    residual: bool = False  # whether the output is the input plus the update
+    rate: float = 0.0  # of dropout
+    transposed: bool = False  # the ending node, or incoming edges
+    keeps: bool = True  # whether backward may follow
+
+    def new_output(self, x: Tensor, weight: Tensor) -> Tensor:
+        """As in Boltz, dropout raises the stream to the weights' precision."""
+        update = self.dtype if self.draws is None else weight.dtype
+        dtype = torch.promote_types(x.dtype, update) if self.residual else update
+        return x.new_empty(x.shape, dtype=dtype)
+
+    def if_residual(self, tensor: Tensor) -> Tensor | None:
+        return tensor if self.residual else None
+
+
+_CALL_SCHEMA = (
+    "Tensor? mask, Tensor? draws, ScalarType dtype, float eps, bool residual, float rate, "
+    "bool transposed, bool keeps"
+)
+# (inputs and weights, call) -> the output, then what backward needs
+Forward = Callable[[Sequence[Tensor], Call], Sequence[Tensor]]
+# (inputs and weights, call, what was kept, the output's gradient) -> stacked gradients
+Backward = Callable[[Sequence[Tensor], Call, Sequence[Tensor], Tensor], Sequence[Tensor]]
+
+
+def _contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]
+
+
+class Operation:
+    def __init__(self, name: str, forward: Forward, backward: Backward, stacks: Sequence[int]):
+        """Each result of `backward` has the gradients of that many tensors, end to end."""
+        self._forward, self._backward = forward, backward
+        self._stacks = [slice(*ends) for ends in pairwise(accumulate(stacks, initial=0))]
+
+        def define(name: str, arguments: str, run: Any, fake: Any) -> Any:
+            schema = f"({arguments}, {_CALL_SCHEMA}) -> Tensor[]"
+            defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+            defined.register_fake(fake)
+            return defined
+
+        self.library_op = define(
+            f"layerprof::{name}", "Tensor[] tensors", self.run_forward, self._forward_shapes
+        )
+        self._backward_op = define(
+            f"layerprof::{name}_backward",
+            "Tensor[] tensors, Tensor[] kept, Tensor d_out",
+            self.run_backward,
+            self._backward_shapes,
+        )
+        self.library_op.register_autograd(self._differentiate, setup_context=_keep_for_library)
+
+    def __call__(self, tensors: list[Tensor], call: Call) -> Tensor:
+        keeps = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if torch.compiler.is_compiling() or type(tensors[0]) is not Tensor:
+            return self.library_op(tensors, *call[:-1], keeps)[0]
+        if keeps:
+            return _Eager.apply(self, call, *tensors)
+        return self.run_forward(tensors, *call[:-1], False)[0]
+
+    def run_forward(self, tensors: Sequence[Tensor], *told: Any) -> list[Tensor]:
+        call = Call(*told)
+        with torch.cuda.device_of(tensors[0]), torch._C._DisableAutocast():
+            results = self._forward(_contiguous(tensors), call)
+        return list(results if call.keeps else results[:1])
+
+    def run_backward(
+        self, tensors: Sequence[Tensor], kept: Sequence[Tensor], d_out: Tensor, *told: Any
+    ) -> list[Tensor]:
+        with torch.cuda.device_of(d_out), torch._C._DisableAutocast():
+            stacks = self._backward(_contiguous(tensors), Call(*told), kept, d_out.contiguous())
+        return [
+            stack.view(-1).to(tensors[part.start].dtype)
+            for stack, part in zip(stacks, self._stacks, strict=True)
+        ]
+
+    def unstack(self, stacks: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        for stack, part in zip(stacks, self._stacks, strict=True):
+            group = tensors[part]
+            pieces = stack.split_with_sizes([t.numel() for t in group]) if group[1:] else [stack]
+            for piece, tensor in zip(pieces, group, strict=True):
+                yield piece if tensor.ndim == 1 else piece.view(tensor.shape)
+
+    def _forward_shapes(self, tensors: Sequence[Tensor], *told: Any) -> list[Tensor]:
+        call = Call(*told)
+        with shapes_only():
+            results = self._forward(_contiguous(tensors), call)
+        return list(results if call.keeps else results[:1])
+
+    def _backward_shapes(self, tensors: Sequence[Tensor], *_: Any) -> list[Tensor]:
+        groups = (tensors[part] for part in self._stacks)
+        return [group[0].new_empty(sum(t.numel() for t in group)) for group in groups]
+
+    def _differentiate(self, ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+        tensors, kept, told = _recall(ctx)
+        stacks = self._backward_op(tensors, kept, gradients[0], *told)
+        return list(self.unstack(stacks, tensors)), *[None] * len(told)
+
+
+def _keep(ctx: Any, tensors: Sequence[Tensor], kept: Sequence[Tensor], told: Sequence[Any]) -> None:
+    ctx.save_for_backward(*told[:2], *tensors, *kept)
+    ctx.settings, ctx.count = told[2:], len(tensors)
+
+
+def _recall(ctx: Any) -> tuple[list[Tensor], list[Tensor], tuple[Any, ...]]:
+    mask, draws, *saved = ctx.saved_tensors
+    return saved[: ctx.count], saved[ctx.count :], (mask, draws, *ctx.settings)
+
+
+def _keep_for_library(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    _keep(ctx, inputs[0], output[1:], inputs[1:])
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, call: Call, *tensors: Tensor) -> Tensor:
+        out, *kept = operation.run_forward(tensors, *call)
+        ctx.operation = operation
+        _keep(ctx, tensors, kept, call)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, kept, told = _recall(ctx)
+        stacks = ctx.operation.run_backward(tensors, kept, d_out, *told)
+        return None, None, *ctx.operation.unstack(stacks, tensors)

@@ -1,0 +1,85 @@
+"""Products of a tile with a slice of a weight, and the gates made from them."""
+
+import triton
+import triton.language as tl
+
+from layerprof.kernels.programs.pair_tiles import channels_of, load_columns
+
+
+@triton.jit
+def weight_rows(weight, outputs, WIDTH: tl.constexpr, exists=None):
+    """[outputs, channels] of a weight that reads the pair's channels."""
+    exists = tl.full(outputs.shape, True, tl.int1) if exists is None else exists
+    return load_columns(weight, (outputs, exists), WIDTH, channels_of(WIDTH))
+
+
+@triton.jit
+def weight_columns(weight, inputs, INPUTS: tl.constexpr, WIDTH: tl.constexpr):
+    """[channels, inputs] of a weight that writes the pair's channels."""
+    channels = channels_of(WIDTH)
+    return load_columns(weight, (channels, channels < WIDTH), INPUTS, inputs)
+
+
+@triton.jit
+def project(x, weight, outputs, WIDTH: tl.constexpr):
+    return tl.dot(x, tl.trans(weight_rows(weight, outputs, WIDTH)))
+
+
+@triton.jit
+def project_backward(d_x, d_outputs, weight, outputs, WIDTH: tl.constexpr):
+    """Adds to `d_x`."""
+    return tl.dot(d_outputs.to(weight.dtype.element_ty), weight_rows(weight, outputs, WIDTH), d_x)
+
+
+@triton.jit
+def paired(start, STEP: tl.constexpr, APART: tl.constexpr):
+    """The same rows of two weights, so that one product serves both."""
+    numbers = tl.arange(0, 2 * STEP)
+    return start + numbers % STEP + numbers // STEP * APART
+
+
+@triton.jit
+def project_pair(x, weight, rows, WIDTH: tl.constexpr):
+    both = project(x, weight, rows, WIDTH)
+    return tl.split(tl.permute(tl.reshape(both, both.shape[0], 2, both.shape[1] // 2), 0, 2, 1))
+
+
+@triton.jit
+def project_pair_backward(d_x, d_first, d_second, weight, rows, WIDTH: tl.constexpr):
+    both = tl.permute(tl.join(d_first, d_second), 0, 2, 1)
+    return project_backward(
+        d_x, tl.reshape(both, both.shape[0], rows.shape[0]), weight, rows, WIDTH
+    )
+
+
+@triton.jit
+def precise_dot(a, b, total=None):
+    """For fp32 operands, three TF32 products that together keep fp32's accuracy."""
+    return tl.dot(a, b, total, input_precision="tf32x3")
+
+
+@triton.jit
+def sigmoid(x):
+    # A reciprocal square root, squared, takes fewer instructions than a division.
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def gate_backward(d_gated, values, gate):
+    """The gradients of the values and of the gate's logits."""
+    d_values = d_gated * gate
+    return d_values, d_values * values * (1 - gate)
+
+
+@triton.jit
+def swiglu(logits, values):
+    return logits * sigmoid(logits) * values
+
+
+@triton.jit
+def swiglu_backward(d_hidden, logits, values):
+    """The hidden units, and the gradients of the logits and of the values."""
+    gate = sigmoid(logits)
+    silu = logits * gate
+    return silu * values, d_hidden * values * (gate + silu * (1 - gate)), d_hidden * silu
