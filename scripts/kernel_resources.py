@@ -78,6 +78,7 @@ def main() -> int:
     for compiler.capability, sizes in product(options.capability, options.sizes):
         compiler.compiled.clear()
         tiles.tiles_for.cache_clear()
+        tiles.weight_tiles.cache_clear()
         for deterministic in (True, False):
             torch.use_deterministic_algorithms(deterministic)
             training_steps(sizes, [16])

@@ -10,7 +10,7 @@ import multiprocessing
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial, partialmethod
-from itertools import product, zip_longest
+from itertools import zip_longest
 
 import torch
 from triton.runtime import JITFunction
@@ -24,80 +24,72 @@ from layerprof.layers.builtin import PairformerBlock
 from layerprof.measuring.precision import PRECISIONS
 
 
-def shapes(*shapes, steps=(32, 64), stages=(2, 3)):
-    """Each of `shapes` is (positions, warps, registers)."""
-    return [(p, step, w, s, r) for (p, w, r), step, s in product(shapes, steps, stages)]
+def around(name, *others):
+    """Today's choice with other distances to prefetch, and then `others` with today's."""
+    *shape, ahead = tiles.POSITIONS[name][0]
+    distances = [(*shape, distance) for distance in (ahead, 0, 3 * ahead)]
+    return name, distances + [(*other, ahead) for other in others]
 
 
-LIGHT = shapes((64, 4, None), (128, 8, 128), (128, 4, None), (64, 4, 96))
-HEAVY = shapes((64, 4, None), (128, 8, None), (64, 4, 168), (32, 4, None), stages=(1, 2))
-UNSTEPPED = shapes(
-    (64, 4, None), (32, 4, None), (16, 4, None), (32, 2, None), (128, 8, None), (16, 2, None),
-    (64, 4, 128), (16, 1, None), steps=[0], stages=(1, 2),
-)  # fmt: skip
+N = None  # no limit on registers
 LINEAR = [
-    (down, across, step, warps, 3)
-    for down, across, warps in (
-        (16, 32, 2), (32, 32, 2), (32, 32, 4), (32, 64, 4), (64, 16, 4), (64, 32, 4), (64, 64, 4),
-        (64, 128, 8),
-    )
-    for step in (32, 64)
+    (16, 32, 64, 2, 3), (16, 64, 64, 4, 3), (16, 32, 128, 4, 3), (32, 32, 64, 4, 3),
+    (32, 64, 64, 4, 3), (64, 16, 128, 4, 3), (64, 32, 64, 4, 3), (64, 64, 32, 4, 3),
+    (64, 64, 32, 2, 3),
 ]  # fmt: skip
-ATTENTION = list(product((16, 32, 64), (32, 64), (2, 4), [2]))
-CANDIDATES = {
-    "layerprof_attention_forward": [
-        Tiles(64, 64, stages=2, registers=96),
-        Tiles(64, 64, registers=96),
-        Tiles(64, 64),
-        Tiles(64, 32, registers=80),
-        Tiles(64, 32, 2, registers=128),
-        Tiles(128, 64, warps=8, registers=128),
-    ],
-    "layerprof_attention_keys_backward": [
-        Tiles(32, 64, registers=96),
-        Tiles(32, 64, stages=4, registers=96),
-        Tiles(64, 64, registers=128),
-    ],
-    "layerprof_attention_queries_backward": [
-        Tiles(64, 32, 2, registers=168),
-        Tiles(64, 32, 2, registers=128),
-        Tiles(64, 32, 4),
-    ],
-    "layerprof_project": LIGHT,
-    "layerprof_edges": LIGHT,
-    "layerprof_gate": shapes(
-        (64, 4, None), (128, 8, 128), (64, 4, 168), (64, 4, 128), stages=(1, 2)
-    ),
-    "layerprof_triangles": shapes(
-        (64, 4, None), (128, 8, 128), (64, 4, 128), (32, 4, None), stages=(1, 2)
-    ),
-    "layerprof_transition": shapes((128, 8, None), (128, 8, 128), (64, 4, 168), (256, 16, 128)),
-    "layerprof_project_backward": shapes(
-        (64, 4, None), (128, 8, None), (64, 8, 128), (32, 4, None)
-    ),
-    "layerprof_gate_backward": HEAVY,
-    "layerprof_edges_backward": HEAVY,
-    "layerprof_triangles_backward": HEAVY,
-    "layerprof_transition_backward": HEAVY,
-    "layerprof_pair_bias": UNSTEPPED,
-    "layerprof_pair_bias_backward": UNSTEPPED,
-    "layerprof_single_attention": ATTENTION,
-    "layerprof_single_attention_backward": ATTENTION,
-    "layerprof_linear": LINEAR,
-    "layerprof_linear_backward": LINEAR,
-}
+ATTENTION = [(16, 64, 4, 2), (16, 128, 4, 2), (16, 128, 8, 2), (64, 64, 4, 2), (64, 32, 4, 3)]
+CANDIDATES = dict([
+    ("layerprof_attention_forward", [
+        Tiles(64, 64, registers=96), Tiles(64, 64, stages=2, registers=96),
+        Tiles(64, 32, 2, registers=128), Tiles(64, 128, stages=2, registers=128),
+    ]),
+    ("layerprof_attention_keys_backward", [
+        Tiles(32, 64, registers=96), Tiles(32, 64, registers=80),
+    ]),
+    ("layerprof_attention_queries_backward", [Tiles(64, 32, 2, registers=168), Tiles(64, 32, 4)]),
+    around("layerprof_project", (64, 64, 4, 2, 96), (64, 32, 4, 2, 96), (128, 64, 8, 2, 128),
+           (128, 64, 4, 2, N), (64, 128, 4, 2, N), (128, 128, 8, 2, 128)),
+    around("layerprof_edges", (128, 32, 8, 3, 128), (128, 64, 8, 2, 128), (64, 32, 4, 3, N),
+           (128, 32, 4, 2, 168), (128, 32, 8, 2, 80), (64, 16, 4, 3, 80)),
+    around("layerprof_gate", (128, 64, 8, 2, 128), (64, 32, 4, 2, 128), (64, 64, 4, 2, N),
+           (128, 32, 8, 2, 128), (64, 16, 4, 2, 128), (64, 128, 4, 2, N)),
+    around("layerprof_triangles", (64, 64, 4, 2, N), (128, 32, 8, 2, 128), (64, 128, 4, 2, N),
+           (64, 16, 4, 2, 128), (128, 64, 8, 2, 128), (64, 128, 8, 2, 128)),
+    around("layerprof_transition", (64, 32, 4, 3, 168), (128, 32, 8, 2, 128), (128, 64, 8, 3, N),
+           (64, 32, 4, 2, 128), (128, 32, 4, 3, N), (128, 16, 8, 4, 128)),
+    around("layerprof_project_backward", (64, 64, 4, 3, N), (128, 64, 8, 3, 128),
+           (64, 64, 8, 3, 128), (64, 32, 4, 3, 128), (128, 64, 8, 4, N), (64, 64, 4, 2, 128)),
+    around("layerprof_gate_backward", (64, 32, 4, 2, N), (64, 32, 4, 2, 128), (128, 32, 8, 2, 128),
+           (128, 64, 8, 2, N), (32, 64, 4, 2, N), (64, 128, 4, 2, N)),
+    around("layerprof_edges_backward", (64, 32, 4, 2, 168), (64, 32, 4, 3, N), (128, 32, 8, 3, N),
+           (128, 32, 8, 2, 128), (64, 64, 4, 2, N), (64, 16, 4, 3, 168)),
+    around("layerprof_triangles_backward", (128, 64, 8, 2, N), (128, 32, 8, 2, N),
+           (64, 16, 4, 2, 168), (64, 64, 4, 2, N), (128, 16, 8, 2, 128), (64, 128, 4, 2, N)),
+    around("layerprof_transition_backward", (64, 32, 4, 2, N), (128, 64, 8, 2, N),
+           (64, 32, 4, 3, N), (128, 32, 8, 2, N), (64, 16, 4, 2, 168), (128, 32, 8, 4, N)),
+    around("layerprof_pair_bias", (64, 0, 4, 2, 128), (128, 0, 8, 2, 128), (32, 0, 2, 2, N)),
+    around("layerprof_pair_bias_backward", (16, 0, 2, 1, N), (32, 0, 8, 1, 128), (16, 0, 4, 1, 128),
+           (64, 0, 8, 2, N)),
+    ("layerprof_weights_backward", [
+        (128, 64, 8, 4, 1), (128, 64, 8, 6, 1), (128, 128, 8, 3, 1), (128, 64, 4, 3, 2),
+        (256, 64, 8, 4, 1), (64, 64, 4, 4, 2), (128, 32, 4, 6, 2),
+    ]),
+    ("layerprof_single_attention", ATTENTION),
+    ("layerprof_single_attention_backward", ATTENTION),
+    ("layerprof_linear", LINEAR),
+    ("layerprof_linear_backward", LINEAR),
+])  # fmt: skip
 STEPS = 3
 
 
 def use(choices) -> None:
-    tiles.tiles_for.cache_clear()
     for name, choice in choices.items():
         if name in tiles.LINEAR:
             tiles.LINEAR[name] = choice, choice
         elif name in tiles.SINGLE_ATTENTION:
             tiles.SINGLE_ATTENTION[name] = choice
         else:
-            table = tiles.CORE if name in tiles.CORE else tiles.POSITIONS
+            (table,) = (t for t in (tiles.CORE, tiles.POSITIONS, tiles.WEIGHTS) if name in t)
             table[name] = choice, table[name][1]
 
 
@@ -177,7 +169,7 @@ def time_round(options, all_built, turn, choices) -> list[dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", default=list(CANDIDATES))
-    parser.add_argument("--seq", type=int, nargs="+", default=[256, 384, 768])
+    parser.add_argument("--seq", type=int, nargs="+", default=[256, 512])
     parser.add_argument("--precision", default="bf16-mixed")
     options = parser.parse_args()
     # The kernels do not affect one another, so each round tries a candidate for every one of them.

@@ -51,7 +51,7 @@ def _pair_call(
     if mask.requires_grad or mask.shape != z.shape[:-1]:
         mask = mask.detach().expand(z.shape[:-1])
     draws, rate = dropout or (None, 0.0)
-    return Call(mask, draws, dtype, eps, dropout is not None, float(rate), transposed)
+    return Call(mask, draws, dtype, eps, z.dtype, dropout is not None, float(rate), transposed)
 
 
 def _joined(z: Tensor, update: Tensor, dropout: Dropout | None, norm: Any) -> Tensor:
@@ -94,9 +94,11 @@ def multiplication(
     first, last = module.norm_in, module.norm_out
     call = _pair_call(x, mask, first.eps, dropout, not plain.is_outgoing(module))
     if call and first.eps == last.eps:
-        norms = first.weight, first.bias, last.weight, last.bias
-        layers = module.p_in, module.g_in, module.g_out, module.p_out
-        return triangle_multiplication([x, *norms, *[layer.weight for layer in layers]], call)
+        tensors = [
+            x, first.weight, first.bias, module.p_in.weight, module.g_in.weight,
+            module.g_out.weight, last.weight, last.bias, module.p_out.weight,
+        ]  # fmt: skip
+        return triangle_multiplication(tensors, call)
     return _joined(x, plain.triangle_multiplication(module, x, mask), dropout, first)
 
 
@@ -107,7 +109,7 @@ def transition(
     width, hidden = layers[2].out_features, layers[2].in_features
     if width == x.shape[-1] and hidden % 16 == 0 and dtype in _FLOATS and _can_launch(x):
         tensors = [x, norm.weight, norm.bias, *[layer.weight for layer in layers]]
-        call = Call(None, None, dtype, norm.eps, residual)
+        call = Call(None, None, dtype, norm.eps, x.dtype, residual)
         if x.ndim <= 3 and width <= MOST_WIDTH:
             return single_transition(tensors, call)
         if dtype in _HALVES and _has_pair_width(x):
@@ -126,11 +128,11 @@ def single_attention(
     sizes = s.shape[-1], module.num_heads
     if fits and gain.dtype in _FLOATS and pair_bias_attention.supports(*sizes) and _can_launch(z):
         tensors = [
-            s, gain, norm.bias, query.weight, module.proj_k.weight, module.proj_v.weight,
-            module.proj_g.weight, query.bias, module.proj_o.weight,
-            z, pair_norm.weight, pair_norm.bias, pair_projection.weight,
+            s, z, query.weight, module.proj_k.weight, module.proj_v.weight, module.proj_g.weight,
+            module.proj_o.weight, gain, norm.bias, query.bias,
+            pair_norm.weight, pair_norm.bias, pair_projection.weight,
         ]  # fmt: skip
-        call = Call(mask, None, gain.dtype, norm.eps, residual)
+        call = Call(mask, None, gain.dtype, norm.eps, s.dtype, residual)
         return pair_bias_attention.pair_bias_attention(tensors, call)
     update = plain.attend_after(norm, partial(type(module).forward, module), s, z, mask)
     return s + update if residual else update

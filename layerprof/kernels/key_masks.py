@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layerprof.kernels.launching import launch
-from layerprof.kernels.programs.preparation import layerprof_key_mask
+from layerprof.kernels.programs.masks import layerprof_key_mask
 from layerprof.kernels.tiles import PADDING, padded
 
 

@@ -22,6 +22,7 @@ class Call(NamedTuple):
     draws: Tensor | None  # for dropout: a uniform random number for each line
     dtype: torch.dtype  # to compute in
     eps: float
+    stream: torch.dtype  # of the first input, which is not kept for backward
     residual: bool = False  # whether the output is the input plus the update
     rate: float = 0.0  # of dropout
     transposed: bool = False  # the ending node, or incoming edges
@@ -36,14 +37,26 @@ class Call(NamedTuple):
     def if_residual(self, tensor: Tensor) -> Tensor | None:
         return tensor if self.residual else None
 
+    def new_input_gradient(self, d_out: Tensor) -> Tensor:
+        return torch.empty_like(d_out, dtype=self.stream)
+
+    def new_norm_records(self, x: Tensor, count: int, dtype: torch.dtype) -> tuple[Any, Any]:
+        """For what a LayerNorm keeps: its values, and the factor that each row was scaled by."""
+        if not self.keeps:
+            return None, None
+        return x.new_empty((count, x.shape[-1]), dtype=dtype), x.new_empty(
+            count, dtype=torch.float32
+        )
+
 
 _CALL_SCHEMA = (
-    "Tensor? mask, Tensor? draws, ScalarType dtype, float eps, bool residual, float rate, "
-    "bool transposed, bool keeps"
+    "Tensor? mask, Tensor? draws, ScalarType dtype, float eps, ScalarType stream, bool residual, "
+    "float rate, bool transposed, bool keeps"
 )
 # (inputs and weights, call) -> the output, then what backward needs
 Forward = Callable[[Sequence[Tensor], Call], Sequence[Tensor]]
-# (inputs and weights, call, what was kept, the output's gradient) -> stacked gradients
+# (all but the first of those, call, what was kept, the output's gradient) -> the first input's
+# gradient, then the others' in stacks
 Backward = Callable[[Sequence[Tensor], Call, Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
@@ -53,7 +66,7 @@ def _contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 class Operation:
     def __init__(self, name: str, forward: Forward, backward: Backward, stacks: Sequence[int]):
-        """Each result of `backward` has the gradients of that many tensors, end to end."""
+        """Each stack from `backward` has the gradients of that many tensors, end to end."""
         self._forward, self._backward = forward, backward
         self._stacks = [slice(*ends) for ends in pairwise(accumulate(stacks, initial=0))]
 
@@ -84,26 +97,23 @@ class Operation:
 
     def run_forward(self, tensors: Sequence[Tensor], *told: Any) -> list[Tensor]:
         call = Call(*told)
-        with torch.cuda.device_of(tensors[0]), torch._C._DisableAutocast():
+        with torch.cuda.device_of(tensors[0]):
             results = self._forward(_contiguous(tensors), call)
         return list(results if call.keeps else results[:1])
 
     def run_backward(
         self, tensors: Sequence[Tensor], kept: Sequence[Tensor], d_out: Tensor, *told: Any
     ) -> list[Tensor]:
-        with torch.cuda.device_of(d_out), torch._C._DisableAutocast():
-            stacks = self._backward(_contiguous(tensors), Call(*told), kept, d_out.contiguous())
-        return [
-            stack.view(-1).to(tensors[part.start].dtype)
-            for stack, part in zip(stacks, self._stacks, strict=True)
-        ]
+        with torch.cuda.device_of(d_out):
+            return list(self._backward(_contiguous(tensors), Call(*told), kept, d_out.contiguous()))
 
-    def unstack(self, stacks: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        for stack, part in zip(stacks, self._stacks, strict=True):
+    def unstack(self, found: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        yield found[0]
+        for stack, part in zip(found[1:], self._stacks, strict=True):
             group = tensors[part]
             pieces = stack.split_with_sizes([t.numel() for t in group]) if group[1:] else [stack]
             for piece, tensor in zip(pieces, group, strict=True):
-                yield piece if tensor.ndim == 1 else piece.view(tensor.shape)
+                yield piece if tensor.ndim == 1 else piece.view_as(tensor)
 
     def _forward_shapes(self, tensors: Sequence[Tensor], *told: Any) -> list[Tensor]:
         call = Call(*told)
@@ -111,9 +121,12 @@ class Operation:
             results = self._forward(_contiguous(tensors), call)
         return list(results if call.keeps else results[:1])
 
-    def _backward_shapes(self, tensors: Sequence[Tensor], *_: Any) -> list[Tensor]:
+    def _backward_shapes(
+        self, tensors: Sequence[Tensor], _: Any, d_out: Tensor, *told: Any
+    ) -> list[Tensor]:
         groups = (tensors[part] for part in self._stacks)
-        return [group[0].new_empty(sum(t.numel() for t in group)) for group in groups]
+        stacks = [group[0].new_empty(sum(t.numel() for t in group)) for group in groups]
+        return [Call(*told).new_input_gradient(d_out.contiguous()), *stacks]
 
     def _differentiate(self, ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
         tensors, kept, told = _recall(ctx)
@@ -122,8 +135,8 @@ class Operation:
 
 
 def _keep(ctx: Any, tensors: Sequence[Tensor], kept: Sequence[Tensor], told: Sequence[Any]) -> None:
-    ctx.save_for_backward(*told[:2], *tensors, *kept)
-    ctx.settings, ctx.count = told[2:], len(tensors)
+    ctx.save_for_backward(*told[:2], *tensors[1:], *kept)
+    ctx.settings, ctx.count = told[2:], len(tensors) - 1
 
 
 def _recall(ctx: Any) -> tuple[list[Tensor], list[Tensor], tuple[Any, ...]]:

@@ -12,6 +12,7 @@ from layerprof.kernels.operation import Call, Operation
 from layerprof.kernels.programs import transitions
 from layerprof.kernels.single_layers import linear, linear_backward, norm, norm_backward
 from layerprof.kernels.tiles import blocks
+from layerprof.kernels.weights import sum_shares
 
 _UNITS_AT_ONCE = 1024
 
@@ -22,24 +23,25 @@ def _over_units(kernel: Any, hidden: Tensor, *tensors: Tensor) -> None:
 
 
 def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    s, normed = tensors[0], norm(tensors[0], tensors[1:3], call)
+    s, (normed, *records) = tensors[0], norm(tensors[0], tensors[1:3], call)
     projected = linear(normed, tensors[3:5])
     hidden = normed.new_empty((normed.shape[0], tensors[3].shape[0]))
     _over_units(transitions.layerprof_transition_units, hidden, projected, hidden)
     out = linear(hidden, tensors[5:], None, call.if_residual(s), call.new_output(s, tensors[1]))
-    return out, normed, projected, hidden
+    return out, normed, projected, hidden, *records
 
 
 def _backward(
     tensors: Sequence[Tensor], call: Call, kept: Sequence[Tensor], d_out: Tensor
 ) -> Sequence[Tensor]:
-    normed, projected, hidden = kept
-    d_hidden, d_out_weight = linear_backward(hidden, tensors[5:], d_out)
+    normed, projected, hidden, *records = kept
+    d_hidden, d_out_weight = linear_backward(hidden, tensors[4:], d_out)
     d_projected = torch.empty_like(projected)
     kernel = transitions.layerprof_transition_units_backward
     _over_units(kernel, hidden, projected, d_hidden, d_projected)
-    d_normed, d_weights = linear_backward(normed, tensors[3:5], d_projected)
-    return *norm_backward(tensors[0], tensors[1:3], call, d_normed, d_out), d_weights, d_out_weight
+    d_normed, d_weights = linear_backward(normed, tensors[2:4], d_projected)
+    d_s, shares = norm_backward(tensors[0], records, call, d_normed, d_out)
+    return d_s, sum_shares((shares,), tensors[0].dtype), d_weights, d_out_weight
 
 
-single_transition = Operation("single_transition", _forward, _backward, stacks=(1, 2, 2, 1))
+single_transition = Operation("single_transition", _forward, _backward, stacks=[2, 2, 1])

@@ -2,7 +2,7 @@
 
 Its tensors are z [B, N, N, C], the norm's weight and bias, and the weights of q, k, v, the gate,
 the bias and the output. `triangle_attention` in `backends.plain` is the plain reference. Backward
-keeps z, q, k, v and the attended values, so memory grows as N^2.
+keeps the normed z, q, k, v and the attended values, so memory grows as N^2.
 """
 
 import math
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from layerprof.kernels import core
 from layerprof.kernels.key_masks import KeyMask, key_mask
-from layerprof.kernels.launching import Positions, pack, sum_over_positions
+from layerprof.kernels.launching import over_positions
 from layerprof.kernels.operation import Call, Operation
 from layerprof.kernels.programs import attention_front as front
 from layerprof.kernels.programs import attention_tail as tail
 from layerprof.kernels.tiles import padded
+from layerprof.kernels.weights import WeightGradients, Weights
 
 MOST_HEADS: int = front.MOST_HEADS.value
 
@@ -28,16 +29,17 @@ def supports(inner: int, heads: int) -> bool:
 
 
 class _Layout:
-    def __init__(self, tensors: Sequence[Tensor], call: Call) -> None:
-        self.z, self.norm = tensors[0], (*tensors[1:3], call.eps)
-        self.batch, self.n, _, self.width = self.z.shape
-        self.inner, self.heads = tensors[3].shape[0], tensors[7].shape[0]
+    def __init__(self, z: Tensor, weights: Weights, call: Call) -> None:
+        self.z, (self.batch, self.n, _, self.width) = z, z.shape
+        self.inner, self.heads = weights.first[0].shape[0], weights.first[4].shape[0]
         self.head_dim, self.count = self.inner // self.heads, self.batch * self.n**2
         steps = (1, self.n) if call.transposed else (self.n, 1)
         self.sizes = self.n, self.count, *steps, padded(self.n), self.width, self.inner, self.heads
 
-    def stage(self, kernel: Any, least: int = 0) -> Positions:
-        return Positions(kernel, self.z, self.count, self.inner, least)
+    def launch(self, kernel: Any, *arguments: Any, least: int = 0) -> None:
+        over_positions(
+            kernel, self.z, self.count, *arguments, *self.sizes, columns=self.inner, least=least
+        )
 
     def by_head(self, matrix: Tensor, part: int = 0) -> Tensor:
         """One of the projections in a [positions, columns] matrix, as the core takes it."""
@@ -52,21 +54,21 @@ class _Layout:
 
 def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     assert call.mask is not None
-    shape, z, weights = _Layout(tensors, call), tensors[0], pack(tensors[3:], call.dtype)
-    projected = weights.new_empty((shape.count, 3 * shape.inner))
-    bias = core.new_bias(weights, shape.batch, shape.heads, shape.n)
-    shape.stage(front.layerprof_project)(
-        z, *shape.norm, weights, projected, bias, math.sqrt(shape.head_dim), *shape.sizes
-    )
-    attended = weights.new_empty((shape.count, shape.inner))
+    z, weights = tensors[0], Weights.of(tensors[1:])
+    shape, folded = _Layout(z, weights, call), weights.fold(call.dtype)
+    projected = folded.new_empty((shape.count, 3 * shape.inner))
+    bias = core.new_bias(folded, shape.batch, shape.heads, shape.n)
+    norm, scale = call.new_norm_records(z, shape.count, call.dtype), math.sqrt(shape.head_dim)
+    shape.launch(front.layerprof_project, z, call.eps, folded, projected, bias, scale, *norm)
+    attended = folded.new_empty((shape.count, shape.inner))
     keys = key_mask(call.mask.mT if call.transposed else call.mask)
     log_totals = core.forward_into(shape.by_head(attended), shape.qkv(projected), bias, keys)
-    kept = (weights, projected, attended, bias, log_totals, *keys) if call.keeps else ()
+    kept = (folded, *norm, projected, attended, bias, log_totals, *keys) if call.keeps else ()
     del projected  # in inference the output then takes its memory
     out = call.new_output(z, tensors[1])
-    shape.stage(tail.layerprof_gate)(
-        z, *shape.norm, weights, attended, call.draws, call.rate, call.if_residual(z), out,
-        *shape.sizes,
+    shape.launch(
+        tail.layerprof_gate, z, call.eps, folded, attended, call.draws, call.rate,
+        call.if_residual(z), out,
     )  # fmt: skip
     return out, *kept
 
@@ -74,32 +76,30 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
 def _backward(
     tensors: Sequence[Tensor], call: Call, kept: Sequence[Tensor], d_out: Tensor
 ) -> Sequence[Tensor]:
-    shape, z = _Layout(tensors, call), tensors[0]
-    weights, projected, attended, bias, log_totals, *keys = kept
-    d_projected = weights.new_empty((shape.count, 4 * shape.inner + MOST_HEADS))
-    normed, d_update = (weights.new_empty((shape.count, shape.width)) for _ in range(2))
-    gated, d_attended = torch.empty_like(attended), torch.empty_like(attended)
+    weights = Weights.of(tensors)
+    shape = _Layout(d_out, weights, call)
+    folded, lifted, factors, projected, attended, bias, log_totals, *keys = kept
+    d_projected = folded.new_empty((shape.count, 4 * shape.inner + MOST_HEADS))
+    d_update, gated, d_attended = map(torch.empty_like, (lifted, attended, attended))
     by_head = shape.by_head(d_attended)
     deltas = core.per_query_buffer(by_head, 0)
-    shape.stage(tail.layerprof_gate_backward, least=shape.head_dim)(
-        z, *shape.norm, weights, attended, call.draws, call.rate, d_out, normed, d_update, gated,
-        d_attended, d_projected, deltas, *shape.sizes,
+    shape.launch(
+        tail.layerprof_gate_backward, lifted, folded, attended, call.draws, call.rate, d_out,
+        d_update, gated, d_attended, d_projected, deltas, least=shape.head_dim,
     )  # fmt: skip
-    d_out_weight = sum_over_positions(d_update, gated)
-    del d_update, gated
     d_bias = core.backward_into(
         shape.qkv(d_projected), shape.qkv(projected), bias, KeyMask(*keys), by_head, log_totals,
         deltas,
     )  # fmt: skip
     del d_attended, by_head
-    stage = shape.stage(front.layerprof_project_backward)
-    d_z, sums = torch.empty_like(z), stage.new_norm_sums()
-    stage(
-        z, *shape.norm, weights, d_projected, d_bias, call.if_residual(d_out), d_z, sums,
-        *shape.sizes,
+    d_z = call.new_input_gradient(d_out)
+    shape.launch(
+        front.layerprof_project_backward, lifted, factors, folded, d_projected, d_bias,
+        call.if_residual(d_out), d_z,
     )  # fmt: skip
-    d_weights = sum_over_positions(d_projected, normed)[: 4 * shape.inner + shape.heads]
-    return d_z, sums.sum(0), d_weights, d_out_weight
+    gradients = WeightGradients(weights, folded, shape.count)
+    gradients.add((d_projected, lifted), (gated, d_update))
+    return d_z, gradients.totals()
 
 
-triangle_attention = Operation("triangle_attention", _forward, _backward, stacks=(1, 2, 5, 1))
+triangle_attention = Operation("triangle_attention", _forward, _backward, stacks=[8])

@@ -158,7 +158,7 @@ def test_fp16(kind):
 
 
 def test_a_transition_whose_backward_pass_is_taken_in_pieces(monkeypatch):
-    monkeypatch.setattr("layerprof.kernels.pair_transition._SMALLEST_SPLIT", 16)
+    monkeypatch.setattr("layerprof.kernels.pair_transition._SMALLEST_SPLIT", 32)
     assert_as_accurate_as_plain(make("transition", 7))
 
 

@@ -144,7 +144,13 @@ def test_flash_is_proved_by_its_kernel_and_another_attention_is_a_fallback():
 @pytest.mark.gpu
 @needs_fla
 @pytest.mark.parametrize("name", LINEAR)
-def test_the_kernels_are_right_on_a_gpu(name):
+def test_the_kernels_are_right_on_a_gpu(name, monkeypatch):
+    from triton.runtime.autotuner import Autotuner
+
+    # Tuning compiles hundreds of forms of the kernels, which takes many minutes.
+    prune = Autotuner.prune_configs
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda *given: prune(*given)[:1])
+    monkeypatch.setattr(Autotuner, "check_disk_cache", lambda _, key, configs, tune: tune())
     workload = small(256, "bf16", "cuda", heads=64, head_dim=64)
     (row,) = layerprof.measure(workload, variant=name, precision="bf16", effort="quick")
     assert row.status == "ok" and row.kernels[name]

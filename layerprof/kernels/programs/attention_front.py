@@ -7,9 +7,17 @@ side by side in `projected`; the bias goes to planes of its own, one for each he
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.norms import load_normed, store_input_gradient
-from layerprof.kernels.programs.pair_tiles import load_columns, locate, store_columns
-from layerprof.kernels.programs.projections import project, project_backward, weight_rows
+from layerprof.kernels.programs.norms import lift, lift_backward
+from layerprof.kernels.programs.pair_tiles import (
+    load_columns,
+    load_operand,
+    load_rows,
+    locate,
+    store_columns,
+)
+from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
+from layerprof.kernels.programs.projections import project, project_backward
+from layerprof.kernels.programs.residuals import store_update
 
 MOST_HEADS = tl.constexpr(16)  # the narrowest product that tensor cores do
 RUN_TIME = ["n", "count", "row_step", "column_step"]
@@ -26,37 +34,46 @@ def _bias_cells(planes, tile, lines, columns, n, n_padded, HEADS: tl.constexpr):
 @triton.jit
 def _bias_weight(weights, WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr):
     heads = tl.arange(0, MOST_HEADS)
-    return weight_rows(weights, 4 * INNER + heads, WIDTH, heads < HEADS)
+    return load_operand(weights, (4 * INNER + heads, heads < HEADS), WIDTH)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_project(
-    z, norm_weight, norm_bias, eps, weights, projected, bias, bias_scale,
+    z, eps, weights, projected, bias, bias_scale, lifted, factors,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    own, in_z, lines, columns = locate(n, count, row_step, column_step, POSITIONS)
-    x = load_normed(z, in_z, (norm_weight, norm_bias, eps), weights, WIDTH)
-    for start in range(0, 3 * INNER, STEP):
-        outputs = start + tl.arange(0, STEP)
-        store_columns(projected, own, 3 * INNER, outputs, project(x, weights, outputs, WIDTH))
+    own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
+    if AHEAD:
+        prefetch_rows(
+            z, locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)[1], WIDTH
+        )
+    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH, own, lifted, factors)
     biases = tl.dot(x, tl.trans(_bias_weight(weights, WIDTH, INNER, HEADS))) * bias_scale
     pointers, valid = _bias_cells(bias, own, lines, columns, n, n_padded, HEADS)
     tl.store(pointers, biases.to(x.dtype), valid)
+    for start in range(0, 3 * INNER, STEP):
+        outputs = start + tl.arange(0, STEP)
+        store_columns(projected, own, 3 * INNER, outputs, project(x, weights, outputs, WIDTH))
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_project_backward(
-    z, norm_weight, norm_bias, eps, weights, d_projected, d_bias, d_residual, d_z, norm_sums,
+    lifted, factors, weights, d_projected, d_bias, d_residual, d_z,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """`d_projected` has the gradients of q, k, v and the gate's logits. The bias's is copied
     into its last columns, so that one product gives the gradient of all five weights."""
-    own, in_z, lines, columns = locate(n, count, row_step, column_step, POSITIONS)
+    own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
     STRIDE: tl.constexpr = 4 * INNER + MOST_HEADS
+    if AHEAD:
+        later = locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)[0]
+        prefetch_rows(d_projected, later, 4 * INNER, STRIDE)
+        prefetch_rows(lifted, own, WIDTH)
+        prefetch_rows(d_residual, in_z, WIDTH)
     pointers, valid = _bias_cells(d_bias, own, lines, columns, n, n_padded, HEADS)
     d_biases = tl.load(pointers, valid, other=0.0).to(weights.dtype.element_ty)
     store_columns(d_projected, own, STRIDE, 4 * INNER + tl.arange(0, MOST_HEADS), d_biases)
@@ -65,5 +82,5 @@ def layerprof_project_backward(
         outputs = start + tl.arange(0, STEP)
         d_outputs = load_columns(d_projected, own, STRIDE, outputs)
         d_x = project_backward(d_x, d_outputs, weights, outputs, WIDTH)
-    norm = norm_weight, norm_bias, eps
-    store_input_gradient(d_z, in_z, d_x, z, norm, norm_sums, d_residual, WIDTH)
+    gradient = lift_backward(d_x, load_operand(lifted, own, WIDTH), factors, own, WIDTH)
+    store_update(d_z, in_z, WIDTH, gradient, d_residual)

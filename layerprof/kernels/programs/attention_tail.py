@@ -8,14 +8,16 @@ import triton
 import triton.language as tl
 
 from layerprof.kernels.programs.attention_front import MOST_HEADS, RUN_TIME
-from layerprof.kernels.programs.norms import load_normed
+from layerprof.kernels.programs.norms import lift
 from layerprof.kernels.programs.pair_tiles import (
     load_columns,
+    load_operand,
     load_rows,
     locate,
     store_columns,
     store_rows,
 )
+from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
 from layerprof.kernels.programs.projections import project, sigmoid, weight_columns
 from layerprof.kernels.programs.residuals import dropout_factors, store_update
 
@@ -33,13 +35,17 @@ def _operands(
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_gate(
-    z, norm_weight, norm_bias, eps, weights, attended, draws, rate, residual, out,
+    z, eps, weights, attended, draws, rate, residual, out,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    own, in_z, lines, _ = locate(n, count, row_step, column_step, POSITIONS)
-    x = load_normed(z, in_z, (norm_weight, norm_bias, eps), weights, WIDTH)
+    own, in_z, lines, _ = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
+    if AHEAD:
+        later = locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)
+        prefetch_rows(z, later[1], WIDTH)
+        prefetch_rows(attended, own, INNER)
+    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
     update = tl.zeros(x.shape, tl.float32)
     for start in range(0, INNER, STEP):
         inner = start + tl.arange(0, STEP)
@@ -51,18 +57,22 @@ def layerprof_gate(
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_gate_backward(
-    z, norm_weight, norm_bias, eps, weights, attended, draws, rate, d_out,
-    normed, d_update, gated, d_attended, d_projected, deltas,
+    lifted, weights, attended, draws, rate, d_out,
+    d_update, gated, d_attended, d_projected, deltas,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """Also writes the core's deltas, and the factors of the weights' gradients."""
-    own, in_z, lines, columns = locate(n, count, row_step, column_step, POSITIONS)
-    x = load_normed(z, in_z, (norm_weight, norm_bias, eps), weights, WIDTH)
+    own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
+    if AHEAD:
+        later = locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)
+        prefetch_rows(lifted, later[0], WIDTH)
+        prefetch_rows(d_out, later[1], WIDTH)
+        prefetch_rows(attended, own, INNER)
+    x = load_operand(lifted, own, WIDTH)
     incoming = load_rows(d_out, in_z, WIDTH).to(tl.float32)
     incoming = (incoming * dropout_factors(draws, rate, lines, own)).to(x.dtype)
-    store_rows(normed, own, WIDTH, x)
     store_rows(d_update, own, WIDTH, incoming)
     D: tl.constexpr = INNER // HEADS
     for start in range(0, INNER, STEP):

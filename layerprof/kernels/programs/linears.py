@@ -34,16 +34,23 @@ def _place(number, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr
     return down, number % TILES * ACROSS + tl.arange(0, ACROSS)
 
 
+@triton.jit
+def _chosen(weights, part):
+    weight = weights[0]
+    for other in tl.static_range(1, len(weights)):
+        if part == other:
+            weight = weights[other]
+    return weight
+
+
 @triton.jit(do_not_specialize=["count"])
 def layerprof_linear(
     x, weights, first_bias, residual, out, count,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     DOWN: tl.constexpr, ACROSS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    part, weight = tl.program_id(1), weights[0]
-    for other in tl.static_range(1, len(weights)):
-        if part == other:
-            weight = weights[other]
+    part = tl.program_id(1)
+    weight = _chosen(weights, part)
     rows, outputs = _place(tl.program_id(0), OUTPUTS, DOWN, ACROSS)
     total = tl.zeros((DOWN, ACROSS), tl.float32)
     for start in range(0, INPUTS, STEP):
@@ -58,25 +65,31 @@ def layerprof_linear(
     _store(out + part * OUTPUTS, rows, outputs, count, OUTPUTS, len(weights) * OUTPUTS, total)
 
 
-@triton.jit(do_not_specialize=["count", "input_programs"])
+@triton.jit(do_not_specialize=["count", "tiles"])
 def layerprof_linear_backward(
-    x, weights, d_out, d_x, d_weights, count, input_programs,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, weights, d_out, d_x, d_weights, count, tiles,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SPAN: tl.constexpr,
     DOWN: tl.constexpr, ACROSS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """The first programs find the input's gradient, and the others the weights', stacked."""
+    """The first programs find the input's gradient, and the others the weights', stacked.
+
+    The input's has `tiles` tiles, and comes in a piece for each SPAN of each weight's outputs.
+    """
     ALL: tl.constexpr = len(weights) * OUTPUTS
+    SPANS: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN
     dtype: tl.constexpr = x.dtype.element_ty
-    total = tl.zeros((DOWN, ACROSS), tl.float32)
+    total, input_programs = tl.zeros((DOWN, ACROSS), tl.float32), tiles * len(weights) * SPANS
     if tl.program_id(0) < input_programs:
-        rows, inputs = _place(tl.program_id(0), INPUTS, DOWN, ACROSS)
-        for part in tl.static_range(len(weights)):
-            for start in range(0, OUTPUTS, STEP):
-                units = start + tl.arange(0, STEP)
-                incoming = _load(d_out + part * OUTPUTS, rows, units, count, OUTPUTS, ALL)
-                w = _load(weights[part], units, inputs, OUTPUTS, INPUTS, INPUTS)
-                total = precise_dot(incoming.to(dtype), w.to(dtype), total)
-        _store(d_x, rows, inputs, count, INPUTS, INPUTS, total)
+        piece = tl.program_id(0) // tiles
+        rows, inputs = _place(tl.program_id(0) % tiles, INPUTS, DOWN, ACROSS)
+        weight = _chosen(weights, piece // SPANS)
+        for start in range(0, SPAN, STEP):
+            units = piece % SPANS * SPAN + start + tl.arange(0, STEP)
+            incoming = _load(d_out + piece // SPANS * OUTPUTS, rows, units, count, OUTPUTS, ALL)
+            w = _load(weight, units, inputs, OUTPUTS, INPUTS, INPUTS)
+            total = precise_dot(incoming.to(dtype), w.to(dtype), total)
+        target = d_x + piece.to(tl.int64) * count * INPUTS
+        _store(target, rows, inputs, count, INPUTS, INPUTS, total)
     else:
         outputs, inputs = _place(tl.program_id(0) - input_programs, INPUTS, DOWN, ACROSS)
         for start in range(0, count, STEP):

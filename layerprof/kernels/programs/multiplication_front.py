@@ -7,14 +7,18 @@ channel of both factors, with zeros in its padding.
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.norms import load_normed, store_input_gradient
+from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
+    all_of,
     in_planes,
     load_columns,
+    load_operand,
+    load_rows,
     locate_in_planes,
+    locate_rows,
     store_columns,
-    store_rows,
 )
+from layerprof.kernels.programs.prefetching import later_tile, prefetch_planes, prefetch_rows
 from layerprof.kernels.programs.projections import (
     gate_backward,
     paired,
@@ -23,12 +27,7 @@ from layerprof.kernels.programs.projections import (
     project_pair_backward,
     sigmoid,
 )
-
-
-@triton.jit
-def whole(numbers):
-    """The tile in a matrix that has a row for every position of the padded planes."""
-    return numbers.to(tl.int64), tl.full(numbers.shape, True, tl.int1)
+from layerprof.kernels.programs.residuals import store_update
 
 
 @triton.jit
@@ -38,41 +37,47 @@ def _mask_factors(mask, in_z):
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_edges(
-    z, norm_weight, norm_bias, eps, weights, mask, edges, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    z, eps, weights, mask, edges, lifted, factors, n, side, count,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    x = load_normed(z, in_z, (norm_weight, norm_bias, eps), weights, WIDTH)
-    factors = _mask_factors(mask, in_z)
+    if AHEAD:
+        prefetch_rows(z, locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)[1], WIDTH)
+    counts = _mask_factors(mask, in_z)
+    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH, all_of(numbers), lifted, factors)
     for start in range(0, 2 * WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         values, logits = project_pair(x, weights, paired(start, STEP, 2 * WIDTH), WIDTH)
-        gated = (values * sigmoid(logits) * factors).to(x.dtype)
+        gated = (values * sigmoid(logits) * counts).to(x.dtype)
         tl.store(in_planes(edges, numbers, outputs, count), gated)
 
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_edges_backward(
-    z, norm_weight, norm_bias, eps, weights, mask, d_edges, d_residual,
-    normed, d_projected, d_z, norm_sums, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    lifted, factors, weights, mask, d_edges, d_residual, d_projected, d_z, n, side, count,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """The last fifth of `d_projected` has the output gate's gradient; this writes the rest."""
     numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    norm, own = (norm_weight, norm_bias, eps), whole(numbers)
-    x = load_normed(z, in_z, norm, weights, WIDTH)
-    store_rows(normed, own, WIDTH, x)
-    factors, d_x = _mask_factors(mask, in_z), tl.zeros(x.shape, tl.float32)
+    own = all_of(numbers)
+    if AHEAD:
+        prefetch_rows(lifted, locate_rows(later_tile(AHEAD), count, POSITIONS), WIDTH)
+        prefetch_planes(d_edges, later_tile(AHEAD), count, 2 * WIDTH, POSITIONS)
+        prefetch_rows(d_projected + 4 * WIDTH, own, WIDTH, 5 * WIDTH)
+    x = load_operand(lifted, own, WIDTH)
+    counts, d_x = _mask_factors(mask, in_z), tl.zeros(x.shape, tl.float32)
     for start in range(0, 2 * WIDTH, STEP):
         outputs, rows = start + tl.arange(0, STEP), paired(start, STEP, 2 * WIDTH)
         values, logits = project_pair(x, weights, rows, WIDTH)
-        d_gated = tl.load(in_planes(d_edges, numbers, outputs, count)) * factors
+        d_gated = tl.load(in_planes(d_edges, numbers, outputs, count)) * counts
         of_values, of_logits = gate_backward(d_gated, values, sigmoid(logits))
         store_columns(d_projected, own, 5 * WIDTH, outputs, of_values)
         store_columns(d_projected, own, 5 * WIDTH, 2 * WIDTH + outputs, of_logits)
         d_x = project_pair_backward(d_x, of_values, of_logits, weights, rows, WIDTH)
+    if AHEAD:
+        prefetch_rows(d_residual, in_z, WIDTH)
     for start in range(4 * WIDTH, 5 * WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         d_logits = load_columns(d_projected, own, 5 * WIDTH, outputs)
         d_x = project_backward(d_x, d_logits, weights, outputs, WIDTH)
-    store_input_gradient(d_z, in_z, d_x, z, norm, norm_sums, d_residual, WIDTH)
+    store_update(d_z, in_z, WIDTH, lift_backward(d_x, x, factors, own, WIDTH), d_residual)

@@ -3,16 +3,18 @@
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.multiplication_front import whole
-from layerprof.kernels.programs.norms import load_normed, normalize, normalize_backward
+from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
+    all_of,
     channels_of,
     in_planes,
     load_columns,
+    load_operand,
+    load_rows,
     locate_in_planes,
     store_columns,
-    store_rows,
 )
+from layerprof.kernels.programs.prefetching import later_tile, prefetch_planes, prefetch_rows
 from layerprof.kernels.programs.projections import (
     gate_backward,
     project,
@@ -29,12 +31,6 @@ def _cells(planes, numbers, count, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _load_product(product, numbers, count, WIDTH: tl.constexpr):
-    pointers, valid = _cells(product, numbers, count, WIDTH)
-    return tl.load(pointers, valid, other=0.0)
-
-
-@triton.jit
 def _values_and_gate(x, y, weights, outputs, WIDTH: tl.constexpr):
     logits = project(x, weights, 4 * WIDTH + outputs, WIDTH)
     return project(y, weights, 5 * WIDTH + outputs, WIDTH), sigmoid(logits)
@@ -42,43 +38,46 @@ def _values_and_gate(x, y, weights, outputs, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_triangles(
-    z, norm_weight, norm_bias, eps, weights, product, out_weight, out_bias, draws, rate,
-    residual, out, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    z, eps, weights, product, draws, rate, residual, out, lifted_product, factors, n, side, count,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     numbers, in_z, lines = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    y = _load_product(product, numbers, count, WIDTH)
-    x = load_normed(z, in_z, (norm_weight, norm_bias, eps), weights, WIDTH)
-    y = normalize(y, (out_weight, out_bias, eps), WIDTH).to(x.dtype)
-    factors = dropout_factors(draws, rate, lines, in_z)
+    if AHEAD:
+        prefetch_rows(z, locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)[1], WIDTH)
+        prefetch_planes(product, later_tile(AHEAD), count, WIDTH, POSITIONS)
+    pointers, valid = _cells(product, numbers, count, WIDTH)
+    y, kept = tl.load(pointers, valid, other=0.0), dropout_factors(draws, rate, lines, in_z)
+    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
+    y = lift(y, eps, weights, WIDTH, all_of(numbers), lifted_product, factors)
     for start in range(0, WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         values, gate = _values_and_gate(x, y, weights, outputs, WIDTH)
-        store_update(out, in_z, WIDTH, values * gate * factors, residual, start)
+        store_update(out, in_z, WIDTH, values * gate * kept, residual, start)
 
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_triangles_backward(
-    z, norm_weight, norm_bias, eps, weights, product, out_weight, out_bias, draws, rate, d_out,
-    normed_product, d_values, d_projected, d_product, norm_sums, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    lifted, lifted_product, factors, weights, draws, rate, d_out, d_values, d_projected, d_product,
+    n, side, count,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    """Also writes the two factors of p_out's gradient, and the gate's part of `d_projected`."""
+    """Also writes p_out's `d_values`, and the gate's part of `d_projected`."""
     numbers, in_z, lines = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    out_norm, own = (out_weight, out_bias, eps), whole(numbers)
-    y = _load_product(product, numbers, count, WIDTH)
-    x = load_normed(z, in_z, (norm_weight, norm_bias, eps), weights, WIDTH)
-    y = normalize(y, out_norm, WIDTH).to(x.dtype)
-    store_rows(normed_product, own, WIDTH, y)
-    factors, d_y = dropout_factors(draws, rate, lines, in_z), tl.zeros(y.shape, tl.float32)
+    own = all_of(numbers)
+    if AHEAD:
+        later = locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)
+        prefetch_rows(lifted, all_of(later[0]), WIDTH)
+        prefetch_rows(lifted_product, all_of(later[0]), WIDTH)
+        prefetch_rows(d_out, later[1], WIDTH)
+    x, y = load_operand(lifted, own, WIDTH), load_operand(lifted_product, own, WIDTH)
+    kept, d_y = dropout_factors(draws, rate, lines, in_z), tl.zeros(y.shape, tl.float32)
     for start in range(0, WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         values, gate = _values_and_gate(x, y, weights, outputs, WIDTH)
-        incoming = load_columns(d_out, in_z, WIDTH, outputs).to(tl.float32) * factors
+        incoming = load_columns(d_out, in_z, WIDTH, outputs).to(tl.float32) * kept
         of_values, of_logits = gate_backward(incoming, values, gate)
         store_columns(d_values, own, WIDTH, outputs, of_values)
         store_columns(d_projected, own, 5 * WIDTH, 4 * WIDTH + outputs, of_logits)
         d_y = project_backward(d_y, of_values, weights, 5 * WIDTH + outputs, WIDTH)
-    raw = _load_product(product, numbers, count, WIDTH)
     pointers, valid = _cells(d_product, numbers, count, WIDTH)
-    tl.store(pointers, normalize_backward(d_y, raw, out_norm, norm_sums, WIDTH).to(x.dtype), valid)
+    tl.store(pointers, lift_backward(d_y, y, factors, own, WIDTH).to(x.dtype), valid)

@@ -1,9 +1,16 @@
-"""LayerNorm over a tile's channels, in fp32. A `norm` is (weight, bias, eps)."""
+"""LayerNorm over a tile's channels, in fp32.
+
+The pair kernels leave a norm's weight and bias to the projections that follow it. They multiply
+the *lifted* input: standardized, plus the constant LIFT. Standardized channels sum to zero, so the
+mean of a row of weights then acts as a bias, and `folding` puts the norm's bias there.
+"""
 
 import triton
 import triton.language as tl
 
 from layerprof.kernels.programs.pair_tiles import channels_of, load_rows, locate_rows, store_rows
+
+LIFT = tl.constexpr(0.25)  # adds 3% to the rounding error; a smaller one would inflate the weights
 
 
 @triton.jit
@@ -13,14 +20,15 @@ def standardize(x, eps, WIDTH: tl.constexpr):
     centred = x - tl.sum(x, 1)[:, None] * (1 / WIDTH)
     if x.shape[1] > WIDTH:
         centred = tl.where((channels_of(WIDTH) < WIDTH)[None, :], centred, 0.0)
-    factor = tl.rsqrt(tl.sum(centred * centred, 1) * (1 / WIDTH) + eps)[:, None]
-    return centred * factor, factor
+    factor = tl.rsqrt(tl.sum(centred * centred, 1) * (1 / WIDTH) + eps)
+    return centred * factor[:, None], factor
 
 
 @triton.jit
 def standardize_backward(gradient, standard, factor, WIDTH: tl.constexpr):
     along = tl.sum(gradient * standard, 1)[:, None] * (1 / WIDTH)
-    return (gradient - tl.sum(gradient, 1)[:, None] * (1 / WIDTH) - standard * along) * factor
+    mean = tl.sum(gradient, 1)[:, None] * (1 / WIDTH)
+    return (gradient - mean - standard * along) * factor[:, None]
 
 
 @triton.jit
@@ -30,54 +38,58 @@ def per_channel(vector, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def normalize(x, norm, WIDTH: tl.constexpr):
-    weight, bias, eps = norm
-    return standardize(x, eps, WIDTH)[0] * per_channel(weight, WIDTH) + per_channel(bias, WIDTH)
-
-
-@triton.jit
-def load_normed(z, tile, norm, like, WIDTH: tl.constexpr):
-    """In the type that the pointer `like` points to."""
-    return normalize(load_rows(z, tile, WIDTH), norm, WIDTH).to(like.dtype.element_ty)
-
-
-@triton.jit
-def store_norm_sums(sums, d_weight, d_bias, WIDTH: tl.constexpr):
-    channels = channels_of(WIDTH)
-    tl.store(sums + channels, d_weight, channels < WIDTH)
-    tl.store(sums + WIDTH + channels, d_bias, channels < WIDTH)
-
-
-@triton.jit
-def normalize_backward(d_normed, x, norm, sums, WIDTH: tl.constexpr):
-    """`sums` gets this program's share of the gradients of the norm's weight and bias."""
-    weight, _, eps = norm
+def lift(x, eps, like, WIDTH: tl.constexpr, tile=None, lifted=None, factors=None):
+    """In the type that `like` points to. Given `lifted`, it keeps what backward needs."""
     standard, factor = standardize(x, eps, WIDTH)
-    sums += tl.program_id(0).to(tl.int64) * 2 * WIDTH
-    store_norm_sums(sums, tl.sum(d_normed * standard, 0), tl.sum(d_normed, 0), WIDTH)
-    return standardize_backward(d_normed * per_channel(weight, WIDTH), standard, factor, WIDTH)
+    x = (standard + LIFT).to(like.dtype.element_ty)
+    if lifted is not None:
+        store_rows(lifted, tile, WIDTH, x)
+        tl.store(factors + tile[0], factor, tile[1])
+    return x
 
 
 @triton.jit
-def store_input_gradient(d_z, tile, d_normed, z, norm, sums, d_residual, WIDTH: tl.constexpr):
-    """The last step of a module's backward pass. It reads z again, to spare registers."""
-    gradient = normalize_backward(d_normed, load_rows(z, tile, WIDTH), norm, sums, WIDTH)
-    if d_residual is not None:
-        gradient += load_rows(d_residual, tile, WIDTH)
-    store_rows(d_z, tile, WIDTH, gradient)
+def lift_backward(d_x, x, factors, tile, WIDTH: tl.constexpr):
+    factor = tl.load(factors + tile[0], tile[1], other=0.0)
+    return standardize_backward(d_x, x.to(tl.float32) - LIFT, factor, WIDTH)
+
+
+@triton.jit
+def store_norm_shares(shares, d_weight, d_bias, WIDTH: tl.constexpr):
+    channels = channels_of(WIDTH)
+    tl.store(shares + channels, d_weight, channels < WIDTH)
+    tl.store(shares + WIDTH + channels, d_bias, channels < WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
-def layerprof_norm(x, weight, bias, eps, out, count, WIDTH: tl.constexpr, POSITIONS: tl.constexpr):
-    tile = locate_rows(count, POSITIONS)
-    store_rows(out, tile, WIDTH, load_normed(x, tile, (weight, bias, eps), out, WIDTH))
+def layerprof_norm(
+    x, weight, bias, eps, out, standards, factors, count,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr,
+):  # fmt: skip
+    """The whole LayerNorm, for the single track."""
+    tile = locate_rows(tl.program_id(0), count, POSITIONS)
+    standard, factor = standardize(load_rows(x, tile, WIDTH), eps, WIDTH)
+    store_rows(out, tile, WIDTH, standard * per_channel(weight, WIDTH) + per_channel(bias, WIDTH))
+    if standards is not None:
+        store_rows(standards, tile, WIDTH, standard)
+        tl.store(factors + tile[0], factor, tile[1])
 
 
 @triton.jit(do_not_specialize=["count"])
 def layerprof_norm_backward(
-    x, weight, bias, eps, d_normed, d_residual, d_x, sums, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr,
+    weight, standards, factors, d_normed, d_residual, d_x, shares, count,
+    PIECES: tl.constexpr, WIDTH: tl.constexpr, POSITIONS: tl.constexpr,
 ):  # fmt: skip
-    tile = locate_rows(count, POSITIONS)
-    gradient = load_rows(d_normed, tile, WIDTH).to(tl.float32)
-    store_input_gradient(d_x, tile, gradient, x, (weight, bias, eps), sums, d_residual, WIDTH)
+    """`d_normed` comes in pieces to be added. `shares` is for the weight's and bias's gradients."""
+    tile = locate_rows(tl.program_id(0), count, POSITIONS)
+    standard = load_rows(standards, tile, WIDTH)
+    incoming = tl.zeros_like(standard)
+    for piece in tl.static_range(PIECES):
+        incoming += load_rows(d_normed, (tile[0] + piece * count, tile[1]), WIDTH)
+    shares += tl.program_id(0).to(tl.int64) * 2 * WIDTH
+    store_norm_shares(shares, tl.sum(incoming * standard, 0), tl.sum(incoming, 0), WIDTH)
+    factor = tl.load(factors + tile[0], tile[1], other=0.0)
+    gradient = standardize_backward(incoming * per_channel(weight, WIDTH), standard, factor, WIDTH)
+    if d_residual is not None:
+        gradient += load_rows(d_residual, tile, WIDTH)
+    store_rows(d_x, tile, WIDTH, gradient)

@@ -4,19 +4,20 @@ import triton
 import triton.language as tl
 
 from layerprof.kernels.programs.norms import (
-    load_normed,
     per_channel,
     standardize,
     standardize_backward,
-    store_norm_sums,
+    store_norm_shares,
 )
 from layerprof.kernels.programs.pair_tiles import (
     in_planes,
+    load_operand,
     load_rows,
     locate_in_planes,
     store_rows,
 )
-from layerprof.kernels.programs.projections import precise_dot, weight_rows
+from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
+from layerprof.kernels.programs.projections import precise_dot
 
 
 @triton.jit
@@ -28,31 +29,38 @@ def _heads(HEADS: tl.constexpr):
 @triton.jit(do_not_specialize=["n"])
 def layerprof_pair_bias(
     z, norm_weight, norm_bias, eps, weight, bias, n, side, count,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    heads, x = _heads(HEADS), load_normed(z, in_z, (norm_weight, norm_bias, eps), weight, WIDTH)
-    biases = precise_dot(x, tl.trans(weight_rows(weight, heads[0], WIDTH, heads[1])))
+    if AHEAD:
+        prefetch_rows(z, locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)[1], WIDTH)
+    heads = _heads(HEADS)
+    w, x = load_operand(weight, heads, WIDTH), standardize(load_rows(z, in_z, WIDTH), eps, WIDTH)[0]
+    x = x * per_channel(norm_weight, WIDTH) + per_channel(norm_bias, WIDTH)
+    biases = precise_dot(x.to(w.dtype), tl.trans(w))
     tl.store(in_planes(bias, numbers, heads[0], count), biases, heads[1][None, :])
 
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_pair_bias_backward(
-    z, norm_weight, norm_bias, eps, weight, d_bias, d_z, sums, n, side, count,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr,
+    z, norm_weight, norm_bias, eps, weight, d_bias, d_z, shares, n, side, count,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes many tiles. `sums` gets its share of the three weights' gradients.
+    """Each program takes many tiles. `shares` gets its part of the three weights' gradients.
 
     All three follow from two sums: of the bias's gradient, and of its products with the
     standardized z.
     """
     heads, gain = _heads(HEADS), per_channel(norm_weight, WIDTH)
-    w = weight_rows(weight, heads[0], WIDTH, heads[1])
+    w = load_operand(weight, heads, WIDTH)
     scaled = (w * gain).to(w.dtype)
     products = tl.zeros(w.shape, tl.float32)
     totals = tl.zeros((POSITIONS, w.shape[0]), tl.float32)
     for tile_number in range(tl.program_id(0), count // POSITIONS, tl.num_programs(0)):
         numbers, in_z, _ = locate_in_planes(tile_number, n, side, POSITIONS)
+        if AHEAD:
+            following = tl.minimum(tile_number + tl.num_programs(0), count // POSITIONS - 1)
+            prefetch_rows(z, locate_in_planes(following, n, side, POSITIONS)[1], WIDTH)
         incoming = tl.load(in_planes(d_bias, numbers, heads[0], count), heads[1][None, :], 0.0)
         standard, factor = standardize(load_rows(z, in_z, WIDTH), eps, WIDTH)
         totals += incoming
@@ -61,7 +69,7 @@ def layerprof_pair_bias_backward(
         gradient = standardize_backward(precise_dot(incoming, scaled), standard, factor, WIDTH)
         store_rows(d_z, in_z, WIDTH, gradient)
     total = tl.sum(totals, 0)[:, None]
-    sums += tl.program_id(0) * (2 + HEADS) * WIDTH
-    store_norm_sums(sums, tl.sum(w * products, 0), tl.sum(w * total, 0), WIDTH)
+    shares += tl.program_id(0) * (2 + HEADS) * WIDTH
+    store_norm_shares(shares, tl.sum(w * products, 0), tl.sum(w * total, 0), WIDTH)
     d_weight = products * gain + total * per_channel(norm_bias, WIDTH)
-    store_rows(sums + 2 * WIDTH, heads, WIDTH, d_weight)
+    store_rows(shares + 2 * WIDTH, heads, WIDTH, d_weight)

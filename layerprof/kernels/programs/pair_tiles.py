@@ -16,18 +16,18 @@ def _strip(width, bits):
 
 
 @triton.jit
-def locate_rows(count, POSITIONS: tl.constexpr):
-    numbers = tl.program_id(0).to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
+def locate_rows(tile_number, count, POSITIONS: tl.constexpr):
+    numbers = tile_number.to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
     return numbers, numbers < count
 
 
 @triton.jit
-def locate(n, count, row_step, column_step, POSITIONS: tl.constexpr):
+def locate(tile_number, n, count, row_step, column_step, POSITIONS: tl.constexpr):
     """The tile in the operation's own matrices, the tile in z, and its lines and columns.
 
     With the steps swapped, the ending node reads z transposed and needs no copy.
     """
-    numbers = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
+    numbers = tile_number * POSITIONS + tl.arange(0, POSITIONS)
     lines, columns, exists = numbers // n, numbers % n, numbers < count
     places = lines // n * n * n + lines % n * row_step + columns * column_step
     return (numbers.to(tl.int64), exists), (places.to(tl.int64), exists), lines, columns
@@ -40,6 +40,12 @@ def locate_in_planes(tile_number, n, side, POSITIONS: tl.constexpr):
     rows, columns = numbers // side % side, numbers % side
     lines = numbers // (side * side) * n + rows
     return numbers, ((lines * n + columns).to(tl.int64), (rows < n) & (columns < n)), lines
+
+
+@triton.jit
+def all_of(numbers):
+    """The tile in a matrix that has a row for each of these."""
+    return numbers.to(tl.int64), tl.full(numbers.shape, True, tl.int1)
 
 
 @triton.jit
@@ -72,6 +78,12 @@ def load_columns(matrix, tile, STRIDE: tl.constexpr, columns):
 def store_columns(matrix, tile, STRIDE: tl.constexpr, columns, values):
     pointers, valid = _cells(matrix, tile, STRIDE, columns)
     tl.store(pointers, values.to(matrix.dtype.element_ty), valid)
+
+
+@triton.jit
+def load_operand(matrix, tile, WIDTH: tl.constexpr):
+    """Whole rows that go straight into a product."""
+    return load_columns(matrix, tile, WIDTH, channels_of(WIDTH))
 
 
 @triton.jit

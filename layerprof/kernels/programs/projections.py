@@ -3,14 +3,13 @@
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.pair_tiles import channels_of, load_columns
+from layerprof.kernels.programs.pair_tiles import all_of, channels_of, load_columns, load_operand
 
 
 @triton.jit
-def weight_rows(weight, outputs, WIDTH: tl.constexpr, exists=None):
+def weight_rows(weight, outputs, WIDTH: tl.constexpr):
     """[outputs, channels] of a weight that reads the pair's channels."""
-    exists = tl.full(outputs.shape, True, tl.int1) if exists is None else exists
-    return load_columns(weight, (outputs, exists), WIDTH, channels_of(WIDTH))
+    return load_operand(weight, (outputs, all_of(outputs)[1]), WIDTH)
 
 
 @triton.jit
@@ -53,9 +52,19 @@ def project_pair_backward(d_x, d_first, d_second, weight, rows, WIDTH: tl.conste
 
 
 @triton.jit
+def _high_and_low(x):
+    high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
 def precise_dot(a, b, total=None):
-    """For fp32 operands, three TF32 products that together keep fp32's accuracy."""
-    return tl.dot(a, b, total, input_precision="tf32x3")
+    """For fp32 operands, three TF32 products that together keep 20 bits of each."""
+    if a.dtype == tl.float32:
+        a, a_low = _high_and_low(a)
+        b, b_low = _high_and_low(b)
+        total = tl.dot(a, b_low, tl.dot(a_low, b, total, "tf32"), "tf32")
+    return tl.dot(a, b, total, "tf32")
 
 
 @triton.jit

@@ -7,13 +7,15 @@ of `weights` are those of fc1 and fc2, and fc3's weight follows them.
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.norms import load_normed, store_input_gradient
+from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
+    load_operand,
     load_rows,
     locate_rows,
     store_columns,
     store_rows,
 )
+from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
 from layerprof.kernels.programs.projections import (
     paired,
     project_pair,
@@ -32,11 +34,14 @@ def _out_weight(weights, units, WIDTH: tl.constexpr, HIDDEN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def layerprof_transition(
-    z, norm_weight, norm_bias, eps, weights, residual, out, count,
+    z, eps, weights, residual, out, lifted, factors, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    AHEAD: tl.constexpr,
 ):  # fmt: skip
-    tile = locate_rows(count, POSITIONS)
-    x = load_normed(z, tile, (norm_weight, norm_bias, eps), weights, WIDTH)
+    tile = locate_rows(tl.program_id(0), count, POSITIONS)
+    if AHEAD:
+        prefetch_rows(z, locate_rows(later_tile(AHEAD), count, POSITIONS), WIDTH)
+    x = lift(load_rows(z, tile, WIDTH), eps, weights, WIDTH, tile, lifted, factors)
     update = tl.zeros(x.shape, tl.float32)
     for start in range(0, HIDDEN, STEP):
         logits, values = project_pair(x, weights, paired(start, STEP, HIDDEN), WIDTH)
@@ -47,15 +52,18 @@ def layerprof_transition(
 
 @triton.jit(do_not_specialize=["count"])
 def layerprof_transition_backward(
-    z, norm_weight, norm_bias, eps, weights, d_out, d_residual,
-    normed, d_update, hidden, d_projected, d_z, norm_sums, count,
+    lifted, factors, weights, d_out, d_residual, d_update, hidden, d_projected, d_z, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    AHEAD: tl.constexpr,
 ):  # fmt: skip
     """Also writes the factors of the weights' gradients."""
-    tile, norm = locate_rows(count, POSITIONS), (norm_weight, norm_bias, eps)
-    x = load_normed(z, tile, norm, weights, WIDTH)
+    tile = locate_rows(tl.program_id(0), count, POSITIONS)
+    if AHEAD:
+        later = locate_rows(later_tile(AHEAD), count, POSITIONS)
+        prefetch_rows(lifted, later, WIDTH)
+        prefetch_rows(d_out, later, WIDTH)
+    x = load_operand(lifted, tile, WIDTH)
     incoming = load_rows(d_out, tile, WIDTH).to(x.dtype)
-    store_rows(normed, tile, WIDTH, x)
     store_rows(d_update, tile, WIDTH, incoming)
     d_x = tl.zeros(x.shape, tl.float32)
     for start in range(0, HIDDEN, STEP):
@@ -67,7 +75,7 @@ def layerprof_transition_backward(
         store_columns(d_projected, tile, 2 * HIDDEN, units, d_logits)
         store_columns(d_projected, tile, 2 * HIDDEN, HIDDEN + units, d_values)
         d_x = project_pair_backward(d_x, d_logits, d_values, weights, rows, WIDTH)
-    store_input_gradient(d_z, tile, d_x, z, norm, norm_sums, d_residual, WIDTH)
+    store_update(d_z, tile, WIDTH, lift_backward(d_x, x, factors, tile, WIDTH), d_residual)
 
 
 @triton.jit

@@ -1,17 +1,7 @@
-"""Small kernels that put weights and masks in the form that the others read."""
+"""Puts a pair mask in the form that the attention core reads."""
 
 import triton
 import triton.language as tl
-
-
-@triton.jit
-def layerprof_pack(weights, packed, STARTS: tl.constexpr, VALUES: tl.constexpr):
-    """Weight i goes between STARTS[i] and STARTS[i + 1]."""
-    places = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-    for i in tl.static_range(len(weights)):
-        if tl.program_id(1) == i:
-            valid = places < STARTS[i + 1] - STARTS[i]
-            tl.store(packed + STARTS[i] + places, tl.load(weights[i] + places, valid), valid)
 
 
 @triton.jit(do_not_specialize=["n", "batch_stride", "row_stride", "key_stride"])
