@@ -19,6 +19,7 @@ from triton.runtime import JITFunction, driver
 from layerprof.backends import fused_modules, plain
 from layerprof.backends.swapping import find_backend, install
 from layerprof.kernels import tiles
+from layerprof.kernels.operation import plan_for
 from layerprof.layers.builtin import PairformerBlock
 from layerprof.spec.variants import OPERATIONS
 
@@ -73,12 +74,11 @@ def main() -> int:
     driver.set_active(compiler := Compiler())
     JITFunction.run = lambda kernel, *args, **options: compiler.launch(kernel, *args, **options)
     fused_modules.INTERPRETED = True  # so that it takes tensors on the CPU
-    tiles.shared_bytes = lambda _: 1024 * SHARED_KIB[compiler.capability]
+    tiles.card = lambda: (1024 * SHARED_KIB[compiler.capability], 132)
     failed = False
     for compiler.capability, sizes in product(options.capability, options.sizes):
         compiler.compiled.clear()
-        tiles.tiles_for.cache_clear()
-        tiles.weight_tiles.cache_clear()
+        plan_for.cache_clear()
         for deterministic in (True, False):
             torch.use_deterministic_algorithms(deterministic)
             training_steps(sizes, [16])

@@ -8,13 +8,10 @@ import argparse
 import math
 import multiprocessing
 from collections import defaultdict
-from contextlib import contextmanager
-from functools import partial, partialmethod
+from functools import partial
 from itertools import zip_longest
 
 import torch
-from triton.runtime import JITFunction
-from triton.runtime.errors import OutOfResources, PTXASError
 
 from layerprof import accelerate, randomize
 from layerprof.backends import fused_modules  # noqa: F401  once, before the processes fork
@@ -25,17 +22,13 @@ from layerprof.measuring.precision import PRECISIONS
 
 
 def around(name, *others):
-    """Today's choice with other distances to prefetch, and then `others` with today's."""
-    *shape, ahead = tiles.POSITIONS[name][0]
-    distances = [(*shape, distance) for distance in (ahead, 0, 3 * ahead)]
-    return name, distances + [(*other, ahead) for other in others]
+    return name, [tiles.POSITIONS[name][0], *others]
 
 
 N = None  # no limit on registers
 LINEAR = [
-    (16, 32, 64, 2, 3), (16, 64, 64, 4, 3), (16, 32, 128, 4, 3), (32, 32, 64, 4, 3),
-    (32, 64, 64, 4, 3), (64, 16, 128, 4, 3), (64, 32, 64, 4, 3), (64, 64, 32, 4, 3),
-    (64, 64, 32, 2, 3),
+    (32, 64, 64, 4, 3), (16, 32, 64, 2, 3), (16, 16, 128, 2, 3), (32, 32, 32, 1, 4),
+    (32, 64, 32, 2, 4), (64, 32, 64, 4, 3), (32, 128, 32, 4, 3),
 ]  # fmt: skip
 ATTENTION = [(16, 64, 4, 2), (16, 128, 4, 2), (16, 128, 8, 2), (64, 64, 4, 2), (64, 32, 4, 3)]
 CANDIDATES = dict([
@@ -50,11 +43,11 @@ CANDIDATES = dict([
     around("layerprof_project", (64, 64, 4, 2, 96), (64, 32, 4, 2, 96), (128, 64, 8, 2, 128),
            (128, 64, 4, 2, N), (64, 128, 4, 2, N), (128, 128, 8, 2, 128)),
     around("layerprof_edges", (128, 32, 8, 3, 128), (128, 64, 8, 2, 128), (64, 32, 4, 3, N),
-           (128, 32, 4, 2, 168), (128, 32, 8, 2, 80), (64, 16, 4, 3, 80)),
+           (64, 32, 4, 2, N), (64, 64, 4, 2, N), (128, 32, 8, 4, 128)),
     around("layerprof_gate", (128, 64, 8, 2, 128), (64, 32, 4, 2, 128), (64, 64, 4, 2, N),
-           (128, 32, 8, 2, 128), (64, 16, 4, 2, 128), (64, 128, 4, 2, N)),
+           (64, 32, 4, 3, N), (64, 32, 4, 2, N), (64, 128, 4, 2, N)),
     around("layerprof_triangles", (64, 64, 4, 2, N), (128, 32, 8, 2, 128), (64, 128, 4, 2, N),
-           (64, 16, 4, 2, 128), (128, 64, 8, 2, 128), (64, 128, 8, 2, 128)),
+           (64, 32, 4, 3, N), (64, 64, 4, 2, 168), (64, 16, 4, 2, 96)),
     around("layerprof_transition", (64, 32, 4, 3, 168), (128, 32, 8, 2, 128), (128, 64, 8, 3, N),
            (64, 32, 4, 2, 128), (128, 32, 4, 3, N), (128, 16, 8, 4, 128)),
     around("layerprof_project_backward", (64, 64, 4, 3, N), (128, 64, 8, 3, 128),
@@ -65,14 +58,13 @@ CANDIDATES = dict([
            (128, 32, 8, 2, 128), (64, 64, 4, 2, N), (64, 16, 4, 3, 168)),
     around("layerprof_triangles_backward", (128, 64, 8, 2, N), (128, 32, 8, 2, N),
            (64, 16, 4, 2, 168), (64, 64, 4, 2, N), (128, 16, 8, 2, 128), (64, 128, 4, 2, N)),
-    around("layerprof_transition_backward", (64, 32, 4, 2, N), (128, 64, 8, 2, N),
-           (64, 32, 4, 3, N), (128, 32, 8, 2, N), (64, 16, 4, 2, 168), (128, 32, 8, 4, N)),
+    around("layerprof_transition_backward", (64, 32, 4, 2, N), (64, 32, 4, 3, N),
+           (128, 16, 8, 4, N), (64, 16, 4, 3, 168)),
     around("layerprof_pair_bias", (64, 0, 4, 2, 128), (128, 0, 8, 2, 128), (32, 0, 2, 2, N)),
     around("layerprof_pair_bias_backward", (16, 0, 2, 1, N), (32, 0, 8, 1, 128), (16, 0, 4, 1, 128),
            (64, 0, 8, 2, N)),
     ("layerprof_weights_backward", [
-        (128, 64, 8, 4, 1), (128, 64, 8, 6, 1), (128, 128, 8, 3, 1), (128, 64, 4, 3, 2),
-        (256, 64, 8, 4, 1), (64, 64, 4, 4, 2), (128, 32, 4, 6, 2),
+        (128, 64, 8, 4), (128, 64, 8, 5), (128, 128, 8, 3), (128, 64, 4, 4),
     ]),
     ("layerprof_single_attention", ATTENTION),
     ("layerprof_single_attention_backward", ATTENTION),
@@ -93,32 +85,11 @@ def use(choices) -> None:
             table[name] = choice, table[name][1]
 
 
-@contextmanager
-def launches_checked():
-    """Names a kernel that faults. One that does not build is left out from then on."""
-    run, unbuilt = JITFunction.run, set()
-
-    def launch(kernel, *arguments, wait=False, **options):
-        try:
-            if kernel.__name__ not in unbuilt:
-                run(kernel, *arguments, **options)
-        except (OutOfResources, PTXASError):
-            unbuilt.add(kernel.__name__)
-        if wait:
-            try:
-                torch.cuda.synchronize()
-            except RuntimeError as error:
-                raise RuntimeError(f"{kernel.__name__} faulted with {options}") from error
-
-    JITFunction.run = partialmethod(launch, wait=True)
-    yield
-    JITFunction.run = launch
-
-
-def training_step(n: int, precision: str):
+def training_step(n: int, precision: str, variant: str = "fused"):
+    torch.manual_seed(0)
     chosen = PRECISIONS[precision]
-    block = randomize(PairformerBlock(384, 128, 16, 0.25, 32, 4))
-    accelerate(block.to("cuda", chosen.storage))
+    block = randomize(PairformerBlock(384, 128, 16, 0.0, 32, 4))
+    accelerate(block.to("cuda", chosen.storage), variant)
     like = {"device": "cuda", "dtype": chosen.storage}
     streams = [torch.randn(1, n, *rest, **like, requires_grad=True) for rest in ((384,), (n, 128))]
     masks = torch.ones(1, n, **like), torch.ones(1, n, n, **like)
@@ -126,9 +97,18 @@ def training_step(n: int, precision: str):
     def step():
         with chosen.autocast("cuda"):
             outputs = block(*streams, *masks)
-        torch.autograd.grad(outputs, streams, streams)
+        return *outputs, *torch.autograd.grad(
+            outputs, [*streams, block.tri_mul_out.p_in.weight], streams
+        )
 
     return step
+
+
+def check(found, expected, choices) -> None:
+    """Triton builds some tiles wrongly."""
+    errors = [((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True)]
+    if not all(error < 0.03 for error in errors):
+        print(f"Wrong: outputs and gradients are off by {errors}\n  with {choices}")
 
 
 def kernel_times(step) -> dict[str, float]:
@@ -151,18 +131,17 @@ def time_round(options, all_built, turn, choices) -> list[dict[str, float]]:
     """In a process of its own, so that rounds build side by side and a fault loses only one."""
     try:
         use(choices)
-        with launches_checked():
+        try:
             steps = [training_step(n, options.precision) for n in options.seq]
-            try:
-                steps[0]()
-            finally:
-                all_built.wait()
+            check(steps[0](), training_step(options.seq[0], options.precision, "torch")(), choices)
+        finally:
+            all_built.wait()
         with turn:
             times = [kernel_times(step) for step in steps]
             torch.cuda.empty_cache()
         return times
-    except RuntimeError as error:
-        print(f"A round failed: {str(error)[:300]}")
+    except Exception as error:
+        print(f"Failed: {str(error)[:200]}\n  with {choices}")
         return [{}]
 
 

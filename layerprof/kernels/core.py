@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from layerprof.kernels.key_masks import KeyMask, key_mask
-from layerprof.kernels.launching import launch
+from layerprof.kernels.launching import launch, perform
 from layerprof.kernels.programs import core_backward, core_forward
 from layerprof.kernels.tiles import PADDING, blocks, core_tiles, padded
 
 HEAD_WIDTHS = (16, 32, 64)
+_TURNED = 32  # the side of a tile of the bias, as it is transposed
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
@@ -40,7 +41,9 @@ def padded_buffer(like: Tensor, shape: tuple[int, ...], n: int, fill: float, dty
     """Only the padding needs `fill`: kernels write the rest."""
     buffer = like.new_empty(shape, dtype=dtype)
     # A symbolic length is not compared, or the compiler would tell aligned ones from the rest.
-    return buffer.fill_(fill) if isinstance(n, int) and n != padded(n) else buffer
+    if isinstance(n, int) and n != padded(n):
+        perform(Tensor.fill_, buffer, fill)
+    return buffer
 
 
 def new_bias(like: Tensor, batch: int, heads: int, n: int) -> Tensor:
@@ -92,13 +95,17 @@ def backward_into(
     batch, n, heads, _, width = q.shape
     inputs, scale = (*qkv, _strides(q)), width**-0.5
     upstream = d_out, _strides(d_out), log_totals, deltas
+    by_key, d_bias = torch.empty_like(bias), torch.empty_like(bias, dtype=torch.float32)
+    grid = batch * heads, *[bias.shape[-1] // _TURNED] * 2
+    launch(
+        core_backward.layerprof_attention_turn_bias, grid, bias, by_key, d_bias, padded(n), _TURNED
+    )
     tiles = core_tiles("layerprof_attention_keys_backward", width)
     launch(
         core_backward.layerprof_attention_keys_backward, _grid(q, tiles.keys, 1),
-        *inputs, bias.mT.contiguous(), *mask, *upstream, d_k, d_v, _strides(d_q), *_sizes(q),
+        *inputs, by_key, *mask, *upstream, d_k, d_v, _strides(d_q), *_sizes(q),
         scale, heads, width, **tiles.launch(),
     )  # fmt: skip
-    d_bias = torch.zeros_like(bias, dtype=torch.float32)
     in_order = torch.are_deterministic_algorithms_enabled()
     tiles = core_tiles("layerprof_attention_queries_backward", width)
     launch(

@@ -5,14 +5,17 @@ going through the dispatcher costs the host more than a short step's kernels do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial, reduce
 from itertools import accumulate, pairwise
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from layerprof.kernels.launching import shapes_only
+from layerprof.kernels.launching import recording
+from layerprof.kernels.plans import Plan
 
 
 class Call(NamedTuple):
@@ -60,10 +63,6 @@ Forward = Callable[[Sequence[Tensor], Call], Sequence[Tensor]]
 Backward = Callable[[Sequence[Tensor], Call, Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
-def _contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.contiguous() for tensor in tensors]
-
-
 class Operation:
     def __init__(self, name: str, forward: Forward, backward: Backward, stacks: Sequence[int]):
         """Each stack from `backward` has the gradients of that many tensors, end to end."""
@@ -96,16 +95,49 @@ class Operation:
         return self.run_forward(tensors, *call[:-1], False)[0]
 
     def run_forward(self, tensors: Sequence[Tensor], *told: Any) -> list[Tensor]:
-        call = Call(*told)
-        with torch.cuda.device_of(tensors[0]):
-            results = self._forward(_contiguous(tensors), call)
-        return list(results if call.keeps else results[:1])
+        return self._run(list(tensors), 0, told)
 
     def run_backward(
         self, tensors: Sequence[Tensor], kept: Sequence[Tensor], d_out: Tensor, *told: Any
     ) -> list[Tensor]:
-        with torch.cuda.device_of(d_out):
-            return list(self._backward(_contiguous(tensors), Call(*told), kept, d_out.contiguous()))
+        return self._run([d_out, *tensors, *kept], len(kept), told)
+
+    def _run(self, tensors: list[Tensor], kept: int, told: Sequence[Any]) -> list[Tensor]:
+        """A backward pass if any are `kept`, with the output's gradient in the input's place."""
+        mask, draws, *settings = told
+        tensors += [tensor for tensor in (mask, draws) if tensor is not None]
+        tensors = [tensor.contiguous() for tensor in tensors]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if reduce(or_, addresses) % 16:
+            tensors = [t.clone() if t.data_ptr() % 16 else t for t in tensors]
+            addresses = [tensor.data_ptr() for tensor in tensors]
+        specs = tuple([(tensor.shape, tensor.dtype, tensor.get_device()) for tensor in tensors])
+        in_order = torch.are_deterministic_algorithms_enabled()
+        with torch.cuda.device_of(tensors[0]):
+            plan = plan_for(
+                self, specs, kept, mask is not None, draws is not None, in_order, *settings
+            )
+            return plan.run(tensors, addresses)
+
+    def new_plan(
+        self, specs: Any, kept: int, has_mask: bool, has_draws: bool, _: bool, *settings: Any
+    ) -> Plan:
+        index, *others = {device for _, _, device in specs}
+        if others:
+            raise RuntimeError("a module's weights, inputs and mask must be on one device")
+        inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, _ in specs]
+        tensors = inputs.copy()
+        draws, mask = (tensors.pop() if has else None for has in (has_draws, has_mask))
+        call = Call(mask, draws, *settings)
+        function = (
+            partial(self._backward, tensors[1:-kept], call, tensors[-kept:], tensors[0])
+            if kept
+            else partial(self._results, tensors, call)
+        )
+        return Plan(function, inputs, torch.device("cpu" if index < 0 else f"cuda:{index}"))
+
+    def _results(self, tensors: Sequence[Tensor], call: Call) -> list[Tensor]:
+        return list(self._forward(tensors, call)[: None if call.keeps else 1])
 
     def unstack(self, found: Sequence[Tensor], tensors: Sequence[Tensor]) -> Iterator[Tensor]:
         yield found[0]
@@ -116,10 +148,8 @@ class Operation:
                 yield piece if tensor.ndim == 1 else piece.view_as(tensor)
 
     def _forward_shapes(self, tensors: Sequence[Tensor], *told: Any) -> list[Tensor]:
-        call = Call(*told)
-        with shapes_only():
-            results = self._forward(_contiguous(tensors), call)
-        return list(results if call.keeps else results[:1])
+        with recording():
+            return self._results(tensors, Call(*told))
 
     def _backward_shapes(
         self, tensors: Sequence[Tensor], _: Any, d_out: Tensor, *told: Any
@@ -132,6 +162,10 @@ class Operation:
         tensors, kept, told = _recall(ctx)
         stacks = self._backward_op(tensors, kept, gradients[0], *told)
         return list(self.unstack(stacks, tensors)), *[None] * len(told)
+
+
+# A block needs 14 for each length that it trains on.
+plan_for = lru_cache(8192)(Operation.new_plan)
 
 
 def _keep(ctx: Any, tensors: Sequence[Tensor], kept: Sequence[Tensor], told: Sequence[Any]) -> None:

@@ -21,11 +21,11 @@ from layerprof.kernels.single_layers import (
     norm,
     norm_backward,
 )
-from layerprof.kernels.tiles import blocks, plane_side, single_attention_tiles, tiles_for
+from layerprof.kernels.tiles import blocks, card, plane_side, single_attention_tiles, tiles_for
 from layerprof.kernels.weights import sum_shares
 
 _MOST_HEADS = _WIDEST_HEAD = 64
-_BIAS_PROGRAMS = 528  # four for each of an H100's multiprocessors
+_BIAS_PROGRAMS = 2  # for each multiprocessor
 
 
 def supports(width: int, heads: int) -> bool:
@@ -35,7 +35,7 @@ def supports(width: int, heads: int) -> bool:
 class _Layout:
     def __init__(self, s: Tensor, tensors: Sequence[Tensor], call: Call) -> None:
         assert call.mask is not None
-        self.mask, self.z = call.mask.contiguous(), tensors[0]
+        self.mask, self.z = call.mask, tensors[0]
         self.projections, self.output, self.norm = tensors[1:5], tensors[5:6], tensors[6:8]
         self.query_bias, self.pairs = tensors[8], (self.z, *tensors[9:11], call.eps, tensors[11])
         (batch, self.n, width), (self.heads, pair_width) = s.shape, tensors[11].shape
@@ -55,7 +55,7 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     projected = linear(normed, shape.projections, shape.query_bias)
     bias = normed.new_empty((shape.planes, shape.side, shape.side))
     arguments = *shape.pairs, bias, *shape.bias_sizes
-    over_positions(pair_bias.layerprof_pair_bias, shape.z, shape.count, *arguments)
+    over_positions(pair_bias.layerprof_pair_bias, shape.count, shape.z.shape[-1], *arguments)
     gated = torch.empty_like(normed)
     log_totals = s.new_empty((shape.planes, shape.side), dtype=torch.float32)
     kernel = single_attention.layerprof_single_attention
@@ -66,8 +66,9 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
 
 def _bias_backward(shape: _Layout, d_bias: Tensor) -> tuple[Tensor, Tensor]:
     kernel, z = pair_bias.layerprof_pair_bias_backward, shape.z
-    tiles = tiles_for(kernel.__name__, z.device, z.shape[-1], 0, 0)
-    programs, d_z = min(shape.count // tiles["POSITIONS"], _BIAS_PROGRAMS), z.new_empty(z.numel())
+    tiles = tiles_for(kernel.__name__, z.shape[-1])
+    programs = min(shape.count // tiles["POSITIONS"], _BIAS_PROGRAMS * card()[1])
+    d_z = z.new_empty(z.numel())
     shares = z.new_empty((programs, (2 + shape.heads) * z.shape[-1]), dtype=torch.float32)
     launch(kernel, (programs,), *shape.pairs, d_bias, d_z, shares, *shape.bias_sizes, **tiles)
     return d_z, shares

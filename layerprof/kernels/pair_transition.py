@@ -25,8 +25,8 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     out, count = call.new_output(x, tensors[1]), x.numel() // width
     norm = call.new_norm_records(x, count, call.dtype)
     over_positions(
-        transitions.layerprof_transition, x, count, x, call.eps, folded, call.if_residual(x), out,
-        *norm, count, width, units, columns=units,
+        transitions.layerprof_transition, count, width, x, call.eps, folded, call.if_residual(x),
+        out, *norm, count, width, units, columns=units,
     )  # fmt: skip
     return out, folded, *norm
 
@@ -40,7 +40,7 @@ def _piece_backward(
         folded.new_empty((count, columns)) for columns in (width, units, 2 * units)
     )
     over_positions(
-        transitions.layerprof_transition_backward, lifted, count, lifted, factors, folded, d_out,
+        transitions.layerprof_transition_backward, count, width, lifted, factors, folded, d_out,
         call.if_residual(d_out), d_update, hidden, d_projected, d_x, count, width, units,
         columns=units,
     )  # fmt: skip

@@ -1,7 +1,6 @@
 """Tile sizes, from a table: tuning at run time would cost seconds for each new shape."""
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -37,28 +36,28 @@ CORE = {
     ),
     "layerprof_attention_bias_backward": (Tiles(64, 64, stages=2), Tiles(64, 64, stages=2)),
 }
-# (positions, columns at a time, warps, stages, registers, tiles to prefetch ahead) by kernel: for
-# pair widths up to 128 on a card with an H100's shared memory, and for all else. With 64 positions
-# or more, Triton 3.6 has built a single stage wrongly.
+# (positions, columns at a time, warps, stages, registers) by kernel: for pair widths up to 128 on
+# a card with an H100's shared memory, and for all else. Triton 3.6 has built kernels of 64
+# positions and a single stage wrongly.
 POSITIONS: dict[str, tuple[tuple[Any, ...], ...]] = {
-    "layerprof_project": ((64, 64, 4, 2, None, 96), (64, 64, 4, 2, None, 96)),
-    "layerprof_project_backward": ((64, 64, 4, 3, 168, 96), (32, 64, 4, 2, None, 96)),
-    "layerprof_gate": ((64, 32, 4, 2, 168, 96), (32, 32, 4, 1, None, 96)),
-    "layerprof_gate_backward": ((64, 64, 4, 2, None, 96), (32, 32, 4, 1, None, 96)),
-    "layerprof_edges": ((64, 32, 4, 2, 96, 96), (64, 32, 4, 2, None, 96)),
-    "layerprof_edges_backward": ((128, 64, 8, 2, None, 48), (32, 32, 4, 1, None, 96)),
-    "layerprof_triangles": ((64, 32, 4, 2, None, 96), (32, 32, 4, 1, None, 96)),
-    "layerprof_triangles_backward": ((64, 32, 4, 2, None, 96), (32, 32, 4, 1, None, 96)),
-    "layerprof_transition": ((128, 32, 8, 3, 128, 48), (32, 32, 4, 1, None, 96)),
-    "layerprof_transition_backward": ((128, 32, 8, 3, None, 48), (32, 32, 4, 1, None, 96)),
-    "layerprof_pair_bias": ((64, 0, 4, 2, None, 96), (16, 0, 4, 1, None, 96)),
-    "layerprof_pair_bias_backward": ((32, 0, 4, 1, None, 1), (16, 0, 4, 1, None, 1)),
+    "layerprof_project": ((64, 64, 4, 2, None), (64, 64, 4, 2, None)),
+    "layerprof_project_backward": ((64, 64, 4, 3, 168), (32, 64, 4, 2, None)),
+    "layerprof_gate": ((64, 32, 4, 2, 168), (32, 32, 4, 1, None)),
+    "layerprof_gate_backward": ((64, 64, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_edges": ((64, 32, 4, 2, 96), (64, 32, 4, 2, None)),
+    "layerprof_edges_backward": ((128, 64, 8, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_triangles": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_triangles_backward": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_transition": ((128, 32, 8, 3, 128), (32, 32, 4, 1, None)),
+    "layerprof_transition_backward": ((128, 32, 8, 3, None), (32, 32, 4, 1, None)),
+    "layerprof_pair_bias": ((64, 0, 4, 2, None), (16, 0, 4, 1, None)),
+    "layerprof_pair_bias_backward": ((32, 0, 4, 1, None), (16, 0, 4, 1, None)),
 }
-# (rows, positions at a time, warps, stages, programs for each multiprocessor), likewise.
-WEIGHTS = {"layerprof_weights_backward": ((128, 64, 8, 4, 1), (64, 32, 8, 3, 1))}
+# (rows, positions at a time, warps, stages), likewise.
+WEIGHTS = {"layerprof_weights_backward": ((128, 64, 8, 4), (64, 32, 8, 3))}
 # (rows, columns, summed at a time, warps, stages), for layers that narrow and that widen.
 LINEAR = {
-    "layerprof_linear": ((32, 32, 64, 2, 3), (64, 32, 64, 4, 3)),
+    "layerprof_linear": ((16, 32, 64, 2, 3), (64, 32, 64, 4, 3)),
     "layerprof_linear_backward": ((32, 64, 64, 4, 3), (32, 64, 64, 4, 3)),
 }
 # (tokens of a program, tokens at a time, warps, stages)
@@ -73,34 +72,28 @@ def core_tiles(kernel: str, head_dim: int) -> Tiles:
     return CORE[kernel][int(head_dim) > 32]
 
 
-def shared_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _HOPPER_SHARED_BYTES
-    card: Any = torch.cuda.get_device_properties(device)
-    return card.shared_memory_per_block_optin
+def card() -> tuple[int, int]:
+    """The current GPU's shared memory for one program, in bytes, and its multiprocessors."""
+    if not torch.cuda.is_available():  # Triton's interpreter
+        return _HOPPER_SHARED_BYTES, 8
+    found: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return found.shared_memory_per_block_optin, found.multi_processor_count
 
 
-def _is_tight(device: torch.device, width: int) -> bool:
-    return width > 128 or shared_bytes(device) < _HOPPER_SHARED_BYTES
+def _is_tight(width: int) -> bool:
+    return width > 128 or card()[0] < _HOPPER_SHARED_BYTES
 
 
-@cache
-def tiles_for(
-    kernel: str, device: torch.device, width: int, columns: int, least: int
-) -> dict[str, Any]:
-    positions, step, warps, stages, registers, ahead = POSITIONS[kernel][_is_tight(device, width)]
+def tiles_for(kernel: str, width: int, columns: int = 0, least: int = 0) -> dict[str, Any]:
+    positions, step, warps, stages, registers = POSITIONS[kernel][_is_tight(width)]
     steps = {"STEP": math.gcd(columns, max(step, least))} if columns else {}
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
-    return {"POSITIONS": positions, "AHEAD": ahead} | steps | options
+    return {"POSITIONS": positions} | steps | options
 
 
-@cache
-def weight_tiles(device: torch.device, width: int) -> tuple[dict[str, Any], int]:
-    """Also the number of programs that fill the card."""
-    *tiles, programs = WEIGHTS["layerprof_weights_backward"][_is_tight(device, width)]
-    on_gpu = device.type == "cuda"
-    programs *= torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 8
-    return dict(zip(("TILE", "STEP", "num_warps", "num_stages"), tiles, strict=True)), programs
+def weight_tiles(width: int) -> dict[str, Any]:
+    names = "TILE", "STEP", "num_warps", "num_stages"
+    return dict(zip(names, WEIGHTS["layerprof_weights_backward"][_is_tight(width)], strict=True))
 
 
 def linear_tiles(kernel: str, widens: bool) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def supports(inner: int, heads: int) -> bool:
 
 class _Layout:
     def __init__(self, z: Tensor, weights: Weights, call: Call) -> None:
-        self.z, (self.batch, self.n, _, self.width) = z, z.shape
+        self.batch, self.n, _, self.width = z.shape
         self.inner, self.heads = weights.first[0].shape[0], weights.first[4].shape[0]
         self.head_dim, self.count = self.inner // self.heads, self.batch * self.n**2
         steps = (1, self.n) if call.transposed else (self.n, 1)
@@ -38,7 +38,7 @@ class _Layout:
 
     def launch(self, kernel: Any, *arguments: Any, least: int = 0) -> None:
         over_positions(
-            kernel, self.z, self.count, *arguments, *self.sizes, columns=self.inner, least=least
+            kernel, self.count, self.width, *arguments, *self.sizes, columns=self.inner, least=least
         )
 
     def by_head(self, matrix: Tensor, part: int = 0) -> Tensor:
@@ -63,14 +63,12 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     attended = folded.new_empty((shape.count, shape.inner))
     keys = key_mask(call.mask.mT if call.transposed else call.mask)
     log_totals = core.forward_into(shape.by_head(attended), shape.qkv(projected), bias, keys)
-    kept = (folded, *norm, projected, attended, bias, log_totals, *keys) if call.keeps else ()
-    del projected  # in inference the output then takes its memory
     out = call.new_output(z, tensors[1])
     shape.launch(
         tail.layerprof_gate, z, call.eps, folded, attended, call.draws, call.rate,
         call.if_residual(z), out,
     )  # fmt: skip
-    return out, *kept
+    return out, folded, *norm, projected, attended, bias, log_totals, *keys
 
 
 def _backward(
@@ -91,7 +89,6 @@ def _backward(
         shape.qkv(d_projected), shape.qkv(projected), bias, KeyMask(*keys), by_head, log_totals,
         deltas,
     )  # fmt: skip
-    del d_attended, by_head
     d_z = call.new_input_gradient(d_out)
     shape.launch(
         front.layerprof_project_backward, lifted, factors, folded, d_projected, d_bias,

@@ -1,7 +1,6 @@
 """A pair module's weights: folded for its kernels, and the way back to their gradients."""
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from layerprof.kernels.launching import launch
 from layerprof.kernels.programs.folding import layerprof_fold, layerprof_weights_backward
 from layerprof.kernels.programs.sums import layerprof_sums
-from layerprof.kernels.tiles import blocks, weight_tiles
+from layerprof.kernels.tiles import blocks, card, weight_tiles
 
 Factors = tuple[Tensor, Tensor]  # [positions, rows] and [positions, channels]
 _FOLDED_AT_ONCE = 8
@@ -56,7 +55,7 @@ class WeightGradients:
         _, rows, self._width = folded.shape
         last = weights.last.numel() // self._width
         self._rows = rows - last, last
-        self._tiles, programs = weight_tiles(folded.device, self._width)
+        self._tiles, programs = weight_tiles(self._width), card()[1]
         tiles = [blocks(rows, self._tiles["TILE"]) for rows in self._rows]
         splits = min(max(1, programs // sum(tiles)), blocks(count, self._tiles["STEP"]))
         self._grid = sum(tiles), splits
@@ -85,19 +84,14 @@ class WeightGradients:
         return sum_shares((*first[::-1], *last[::-1]), self._weights.first_norm[0].dtype)
 
 
-@cache
-def _sum_layout(sizes: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    # A small gradient has many shares, so its programs take few columns and many rows.
-    columns = tuple(256 if size > 2**13 else 16 for size in sizes)
-    programs = accumulate(map(blocks, sizes, columns), initial=0)
-    return tuple(accumulate(sizes, initial=0)), columns, tuple(programs)
-
-
 def sum_shares(shares: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
     """The sum over each matrix's rows, end to end."""
     counts, sizes = zip(*[matrix.shape for matrix in shares], strict=True)
-    starts, columns, programs = _sum_layout(sizes)
-    out, strides = shares[0].new_empty(starts[-1], dtype=dtype), [m.stride(0) for m in shares]
-    arguments = shares, counts, out, starts, tuple(strides), columns, programs
-    launch(layerprof_sums, programs[-1:], *arguments)
+    # A small gradient has many shares, so its programs take few columns and many rows.
+    columns = tuple(256 if size > 2**13 else 16 for size in sizes)
+    starts, programs = (
+        tuple(accumulate(n, initial=0)) for n in (sizes, map(blocks, sizes, columns))
+    )
+    out, strides = shares[0].new_empty(starts[-1], dtype=dtype), tuple(m.stride(0) for m in shares)
+    launch(layerprof_sums, programs[-1:], shares, counts, out, starts, strides, columns, programs)
     return out

@@ -17,7 +17,7 @@ import layerprof
 from layerprof.backends import fused_modules
 from layerprof.backends.swapping import find_backend, twin
 from layerprof.kernels.core import attention_core
-from layerprof.kernels.operation import Operation
+from layerprof.kernels.operation import Operation, plan_for
 from layerprof.layers import builtin
 from layerprof.layers.building import build_workload
 from layerprof.layers.parts import SingleAttention
@@ -159,6 +159,7 @@ def test_fp16(kind):
 
 def test_a_transition_whose_backward_pass_is_taken_in_pieces(monkeypatch):
     monkeypatch.setattr("layerprof.kernels.pair_transition._SMALLEST_SPLIT", 32)
+    plan_for.cache_clear()
     assert_as_accurate_as_plain(make("transition", 7))
 
 

@@ -9,13 +9,13 @@ import triton.language as tl
 
 from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
+    from_the_end,
     load_columns,
     load_operand,
     load_rows,
     locate,
     store_columns,
 )
-from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
 from layerprof.kernels.programs.projections import project, project_backward
 from layerprof.kernels.programs.residuals import store_update
 
@@ -42,13 +42,9 @@ def layerprof_project(
     z, eps, weights, projected, bias, bias_scale, lifted, factors,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    if AHEAD:
-        prefetch_rows(
-            z, locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)[1], WIDTH
-        )
     x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH, own, lifted, factors)
     biases = tl.dot(x, tl.trans(_bias_weight(weights, WIDTH, INNER, HEADS))) * bias_scale
     pointers, valid = _bias_cells(bias, own, lines, columns, n, n_padded, HEADS)
@@ -63,17 +59,12 @@ def layerprof_project_backward(
     lifted, factors, weights, d_projected, d_bias, d_residual, d_z,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """`d_projected` has the gradients of q, k, v and the gate's logits. The bias's is copied
     into its last columns, so that one product gives the gradient of all five weights."""
-    own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
+    own, in_z, lines, columns = locate(from_the_end(), n, count, row_step, column_step, POSITIONS)
     STRIDE: tl.constexpr = 4 * INNER + MOST_HEADS
-    if AHEAD:
-        later = locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)[0]
-        prefetch_rows(d_projected, later, 4 * INNER, STRIDE)
-        prefetch_rows(lifted, own, WIDTH)
-        prefetch_rows(d_residual, in_z, WIDTH)
     pointers, valid = _bias_cells(d_bias, own, lines, columns, n, n_padded, HEADS)
     d_biases = tl.load(pointers, valid, other=0.0).to(weights.dtype.element_ty)
     store_columns(d_projected, own, STRIDE, 4 * INNER + tl.arange(0, MOST_HEADS), d_biases)

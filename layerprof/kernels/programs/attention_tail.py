@@ -17,7 +17,6 @@ from layerprof.kernels.programs.pair_tiles import (
     store_columns,
     store_rows,
 )
-from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
 from layerprof.kernels.programs.projections import project, sigmoid, weight_columns
 from layerprof.kernels.programs.residuals import dropout_factors, store_update
 
@@ -38,13 +37,9 @@ def layerprof_gate(
     z, eps, weights, attended, draws, rate, residual, out,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     own, in_z, lines, _ = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    if AHEAD:
-        later = locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)
-        prefetch_rows(z, later[1], WIDTH)
-        prefetch_rows(attended, own, INNER)
     x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
     update = tl.zeros(x.shape, tl.float32)
     for start in range(0, INNER, STEP):
@@ -61,15 +56,10 @@ def layerprof_gate_backward(
     d_update, gated, d_attended, d_projected, deltas,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
-    POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes the core's deltas, and the factors of the weights' gradients."""
     own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    if AHEAD:
-        later = locate(later_tile(AHEAD), n, count, row_step, column_step, POSITIONS)
-        prefetch_rows(lifted, later[0], WIDTH)
-        prefetch_rows(d_out, later[1], WIDTH)
-        prefetch_rows(attended, own, INNER)
     x = load_operand(lifted, own, WIDTH)
     incoming = load_rows(d_out, in_z, WIDTH).to(tl.float32)
     incoming = (incoming * dropout_factors(draws, rate, lines, own)).to(x.dtype)

@@ -17,6 +17,17 @@ from layerprof.kernels.programs.core_tiles import (
     scores,
     store,
 )
+from layerprof.kernels.programs.pair_tiles import from_the_end
+
+
+@triton.jit
+def layerprof_attention_turn_bias(bias, bias_by_key, d_bias, n_padded, TILE: tl.constexpr):
+    """Transposes the bias, and clears its gradient."""
+    plane, within = tl.program_id(0), tl.arange(0, TILE)
+    queries, keys = tl.program_id(1) * TILE + within, tl.program_id(2) * TILE + within
+    tile = tl.load(plane_tile(bias, plane, n_padded, queries, keys))
+    tl.store(plane_tile(bias_by_key, plane, n_padded, keys, queries), tl.trans(tile))
+    tl.store(plane_tile(d_bias, plane, n_padded, queries, keys), 0.0)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -27,7 +38,7 @@ def layerprof_attention_keys_backward(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(ROWS == 1)
-    item, row, head, first_key = place(n, HEADS, KEYS, 1)
+    item, row, head, first_key = place(from_the_end(), n, HEADS, KEYS, 1)
     line, keys = line_of(item, row, n), first_key + tl.arange(0, KEYS)
     ks, vs = load(k, strides, line, head, keys, n, D), load(v, strides, line, head, keys, n, D)
     dk, dv = tl.zeros((KEYS, D), tl.float32), tl.zeros((KEYS, D), tl.float32)
@@ -111,7 +122,7 @@ def layerprof_attention_queries_backward(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Also adds to `d_bias`, atomically, unless that is None."""
-    item, row, head, start = place(n, HEADS, QUERIES, ROWS)
+    item, row, head, start = place(tl.program_id(0), n, HEADS, QUERIES, ROWS)
     queries = start + tl.arange(0, QUERIES)
     where = item, row, head, HEADS, n, n_padded, queries
     of_rows, dqs = (), ()
@@ -162,7 +173,7 @@ def layerprof_attention_deltas(
     out, d_out, strides, deltas, n, n_padded,
     HEADS: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    item, row, head, start = place(n, HEADS, QUERIES, 1)
+    item, row, head, start = place(tl.program_id(0), n, HEADS, QUERIES, 1)
     line, queries = line_of(item, row, n), start + tl.arange(0, QUERIES)
     outs = load(out, strides, line, head, queries, n, D).to(tl.float32)
     d_outs = load(d_out, strides, line, head, queries, n, D).to(tl.float32)

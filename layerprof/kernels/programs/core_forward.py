@@ -13,6 +13,7 @@ from layerprof.kernels.programs.core_tiles import (
     scores,
     store,
 )
+from layerprof.kernels.programs.pair_tiles import from_the_end
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def layerprof_attention_forward(
     HEADS: tl.constexpr, D: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
-    item, row, head, start = place(n, HEADS, QUERIES, ROWS)
+    item, row, head, start = place(from_the_end(), n, HEADS, QUERIES, ROWS)
     queries = start + tl.arange(0, QUERIES)
     qs, softmaxes = (), ()
     for r in tl.static_range(ROWS):

@@ -10,9 +10,9 @@ import triton.language as tl
 
 
 @triton.jit
-def place(n, heads, TILE: tl.constexpr, ROWS: tl.constexpr):
-    """This program's batch item, first row, head and first position. Tiles vary fastest."""
-    program, tiles, groups = tl.program_id(0), tl.cdiv(n, TILE), tl.cdiv(n, ROWS)
+def place(program, n, heads, TILE: tl.constexpr, ROWS: tl.constexpr):
+    """A program's batch item, first row, head and first position. Tiles vary fastest."""
+    tiles, groups = tl.cdiv(n, TILE), tl.cdiv(n, ROWS)
     group = program // (tiles * heads)
     return group // groups, group % groups * ROWS, program // tiles % heads, program % tiles * TILE
 

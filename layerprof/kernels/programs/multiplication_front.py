@@ -10,15 +10,14 @@ import triton.language as tl
 from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
     all_of,
+    from_the_end,
     in_planes,
     load_columns,
     load_operand,
     load_rows,
     locate_in_planes,
-    locate_rows,
     store_columns,
 )
-from layerprof.kernels.programs.prefetching import later_tile, prefetch_planes, prefetch_rows
 from layerprof.kernels.programs.projections import (
     gate_backward,
     paired,
@@ -38,11 +37,9 @@ def _mask_factors(mask, in_z):
 @triton.jit(do_not_specialize=["n"])
 def layerprof_edges(
     z, eps, weights, mask, edges, lifted, factors, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    if AHEAD:
-        prefetch_rows(z, locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)[1], WIDTH)
     counts = _mask_factors(mask, in_z)
     x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH, all_of(numbers), lifted, factors)
     for start in range(0, 2 * WIDTH, STEP):
@@ -55,15 +52,11 @@ def layerprof_edges(
 @triton.jit(do_not_specialize=["n"])
 def layerprof_edges_backward(
     lifted, factors, weights, mask, d_edges, d_residual, d_projected, d_z, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The last fifth of `d_projected` has the output gate's gradient; this writes the rest."""
-    numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
+    numbers, in_z, _ = locate_in_planes(from_the_end(), n, side, POSITIONS)
     own = all_of(numbers)
-    if AHEAD:
-        prefetch_rows(lifted, locate_rows(later_tile(AHEAD), count, POSITIONS), WIDTH)
-        prefetch_planes(d_edges, later_tile(AHEAD), count, 2 * WIDTH, POSITIONS)
-        prefetch_rows(d_projected + 4 * WIDTH, own, WIDTH, 5 * WIDTH)
     x = load_operand(lifted, own, WIDTH)
     counts, d_x = _mask_factors(mask, in_z), tl.zeros(x.shape, tl.float32)
     for start in range(0, 2 * WIDTH, STEP):
@@ -74,8 +67,6 @@ def layerprof_edges_backward(
         store_columns(d_projected, own, 5 * WIDTH, outputs, of_values)
         store_columns(d_projected, own, 5 * WIDTH, 2 * WIDTH + outputs, of_logits)
         d_x = project_pair_backward(d_x, of_values, of_logits, weights, rows, WIDTH)
-    if AHEAD:
-        prefetch_rows(d_residual, in_z, WIDTH)
     for start in range(4 * WIDTH, 5 * WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         d_logits = load_columns(d_projected, own, 5 * WIDTH, outputs)

@@ -7,6 +7,7 @@ from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
     all_of,
     channels_of,
+    from_the_end,
     in_planes,
     load_columns,
     load_operand,
@@ -14,7 +15,6 @@ from layerprof.kernels.programs.pair_tiles import (
     locate_in_planes,
     store_columns,
 )
-from layerprof.kernels.programs.prefetching import later_tile, prefetch_planes, prefetch_rows
 from layerprof.kernels.programs.projections import (
     gate_backward,
     project,
@@ -39,15 +39,15 @@ def _values_and_gate(x, y, weights, outputs, WIDTH: tl.constexpr):
 @triton.jit(do_not_specialize=["n"])
 def layerprof_triangles(
     z, eps, weights, product, draws, rate, residual, out, lifted_product, factors, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    numbers, in_z, lines = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    if AHEAD:
-        prefetch_rows(z, locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)[1], WIDTH)
-        prefetch_planes(product, later_tile(AHEAD), count, WIDTH, POSITIONS)
+    numbers, in_z, lines = locate_in_planes(from_the_end(), n, side, POSITIONS)
     pointers, valid = _cells(product, numbers, count, WIDTH)
     y, kept = tl.load(pointers, valid, other=0.0), dropout_factors(draws, rate, lines, in_z)
     x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
+    # A product with the identity is the cheapest way to give each thread a position's channels.
+    own = tl.arange(0, POSITIONS)
+    y = tl.dot((own[:, None] == own[None, :]).to(y.dtype), y)
     y = lift(y, eps, weights, WIDTH, all_of(numbers), lifted_product, factors)
     for start in range(0, WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
@@ -59,16 +59,11 @@ def layerprof_triangles(
 def layerprof_triangles_backward(
     lifted, lifted_product, factors, weights, draws, rate, d_out, d_values, d_projected, d_product,
     n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes p_out's `d_values`, and the gate's part of `d_projected`."""
     numbers, in_z, lines = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
     own = all_of(numbers)
-    if AHEAD:
-        later = locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)
-        prefetch_rows(lifted, all_of(later[0]), WIDTH)
-        prefetch_rows(lifted_product, all_of(later[0]), WIDTH)
-        prefetch_rows(d_out, later[1], WIDTH)
     x, y = load_operand(lifted, own, WIDTH), load_operand(lifted_product, own, WIDTH)
     kept, d_y = dropout_factors(draws, rate, lines, in_z), tl.zeros(y.shape, tl.float32)
     for start in range(0, WIDTH, STEP):

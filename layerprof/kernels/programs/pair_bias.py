@@ -10,13 +10,13 @@ from layerprof.kernels.programs.norms import (
     store_norm_shares,
 )
 from layerprof.kernels.programs.pair_tiles import (
+    from_the_end,
     in_planes,
     load_operand,
     load_rows,
     locate_in_planes,
     store_rows,
 )
-from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
 from layerprof.kernels.programs.projections import precise_dot
 
 
@@ -29,11 +29,9 @@ def _heads(HEADS: tl.constexpr):
 @triton.jit(do_not_specialize=["n"])
 def layerprof_pair_bias(
     z, norm_weight, norm_bias, eps, weight, bias, n, side, count,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr,
 ):  # fmt: skip
-    numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
-    if AHEAD:
-        prefetch_rows(z, locate_in_planes(later_tile(AHEAD), n, side, POSITIONS)[1], WIDTH)
+    numbers, in_z, _ = locate_in_planes(from_the_end(), n, side, POSITIONS)
     heads = _heads(HEADS)
     w, x = load_operand(weight, heads, WIDTH), standardize(load_rows(z, in_z, WIDTH), eps, WIDTH)[0]
     x = x * per_channel(norm_weight, WIDTH) + per_channel(norm_bias, WIDTH)
@@ -44,7 +42,7 @@ def layerprof_pair_bias(
 @triton.jit(do_not_specialize=["n"])
 def layerprof_pair_bias_backward(
     z, norm_weight, norm_bias, eps, weight, d_bias, d_z, shares, n, side, count,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr, AHEAD: tl.constexpr,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, POSITIONS: tl.constexpr,
 ):  # fmt: skip
     """Each program takes many tiles. `shares` gets its part of the three weights' gradients.
 
@@ -58,9 +56,6 @@ def layerprof_pair_bias_backward(
     totals = tl.zeros((POSITIONS, w.shape[0]), tl.float32)
     for tile_number in range(tl.program_id(0), count // POSITIONS, tl.num_programs(0)):
         numbers, in_z, _ = locate_in_planes(tile_number, n, side, POSITIONS)
-        if AHEAD:
-            following = tl.minimum(tile_number + tl.num_programs(0), count // POSITIONS - 1)
-            prefetch_rows(z, locate_in_planes(following, n, side, POSITIONS)[1], WIDTH)
         incoming = tl.load(in_planes(d_bias, numbers, heads[0], count), heads[1][None, :], 0.0)
         standard, factor = standardize(load_rows(z, in_z, WIDTH), eps, WIDTH)
         totals += incoming

@@ -16,6 +16,12 @@ def _strip(width, bits):
 
 
 @triton.jit
+def from_the_end():
+    """A program's tile, in a kernel that starts where the one before it ended, which is in L2."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def locate_rows(tile_number, count, POSITIONS: tl.constexpr):
     numbers = tile_number.to(tl.int64) * POSITIONS + tl.arange(0, POSITIONS)
     return numbers, numbers < count

@@ -9,13 +9,13 @@ import triton.language as tl
 
 from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
+    from_the_end,
     load_operand,
     load_rows,
     locate_rows,
     store_columns,
     store_rows,
 )
-from layerprof.kernels.programs.prefetching import later_tile, prefetch_rows
 from layerprof.kernels.programs.projections import (
     paired,
     project_pair,
@@ -36,11 +36,8 @@ def _out_weight(weights, units, WIDTH: tl.constexpr, HIDDEN: tl.constexpr):
 def layerprof_transition(
     z, eps, weights, residual, out, lifted, factors, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
-    AHEAD: tl.constexpr,
 ):  # fmt: skip
     tile = locate_rows(tl.program_id(0), count, POSITIONS)
-    if AHEAD:
-        prefetch_rows(z, locate_rows(later_tile(AHEAD), count, POSITIONS), WIDTH)
     x = lift(load_rows(z, tile, WIDTH), eps, weights, WIDTH, tile, lifted, factors)
     update = tl.zeros(x.shape, tl.float32)
     for start in range(0, HIDDEN, STEP):
@@ -54,14 +51,9 @@ def layerprof_transition(
 def layerprof_transition_backward(
     lifted, factors, weights, d_out, d_residual, d_update, hidden, d_projected, d_z, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
-    AHEAD: tl.constexpr,
 ):  # fmt: skip
     """Also writes the factors of the weights' gradients."""
-    tile = locate_rows(tl.program_id(0), count, POSITIONS)
-    if AHEAD:
-        later = locate_rows(later_tile(AHEAD), count, POSITIONS)
-        prefetch_rows(lifted, later, WIDTH)
-        prefetch_rows(d_out, later, WIDTH)
+    tile = locate_rows(from_the_end(), count, POSITIONS)
     x = load_operand(lifted, tile, WIDTH)
     incoming = load_rows(d_out, tile, WIDTH).to(x.dtype)
     store_rows(d_update, tile, WIDTH, incoming)
