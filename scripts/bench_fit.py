@@ -10,10 +10,11 @@ import sys
 import time
 
 LIMIT_S, MOST_RUNS, TOKENS = 60, 8, 8
+STANDARD = "torch", "cueq-attn", "cueq-mul", "cueq"
 
 
 def main() -> int:
-    arguments = sys.argv[1:] or ["--memory", "24GiB"]
+    arguments = sys.argv[1:] or ["--memory", "24GiB", "--variant", *STANDARD]
     command = [sys.executable, "-m", "layerprof", "fit", "pairformer", *arguments, "--format=json"]
     began = time.perf_counter()
     limits = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

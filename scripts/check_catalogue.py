@@ -29,9 +29,8 @@ MIX = "attn=trifast,mul=cueq"
 
 def variants_for(layer: Layer) -> list[str]:
     """The defaults, and every other variant for the operations that those switch."""
-    switched = {
-        op for name in layer.variants if name != "cueq-tuned" for op in PRESETS[name].backends
-    }
+    narrow = [name for name in layer.variants if name not in ("cueq-tuned", "fused")]
+    switched = {operation for name in narrow for operation in PRESETS[name].backends}
     others = [name for name, preset in PRESETS.items() if set(preset.backends) <= switched]
     tuned = ["cueq-tuned"] * bool(switched)
     mixed = [MIX] * (switched >= {"attn", "mul"})

@@ -13,7 +13,7 @@ from layerprof.kernels.programs.sums import layerprof_sums
 from layerprof.kernels.tiles import blocks, card, weight_tiles
 
 Factors = tuple[Tensor, Tensor]  # [positions, rows] and [positions, channels]
-_FOLDED_AT_ONCE = 8
+_FOLDED_AT_ONCE = 16
 
 
 class Weights(NamedTuple):

@@ -83,7 +83,7 @@ WEIGHTS = {
     "block": Option(0, partial(_count, least=0), "the first block to take from that file"),
 }
 _PAIR_STACK = HEADS | DROPOUT | STACK | CHUNK | WEIGHTS
-_ATTENTION_VARIANTS = (PLAIN, "cueq-attn", "sdpa", "trifast")
+_ATTENTION_VARIANTS = (PLAIN, "cueq-attn", "sdpa", "trifast", "fused")
 _BOLTZ = ("boltz",)
 
 LAYERS = {
@@ -101,7 +101,7 @@ LAYERS = {
         "a triangle multiplicative update",
         "layerprof.layers.parts:triangle_multiplication",
         PAIR | {"direction": _choice("the edges multiplied", "outgoing", "incoming")} | WEIGHTS,
-        variants=(PLAIN, "cueq-mul", "cueq-tuned"),
+        variants=(PLAIN, "cueq-mul", "cueq-tuned", "fused"),
     ),
     "triangle-attention": Layer(
         "triangle attention, with its norm, projections and gate",
@@ -119,13 +119,13 @@ LAYERS = {
         "the gated MLP of either track",
         "layerprof.layers.parts:transition",
         PAIR | {"c_s": SINGLE["c_s"], "track": _choice("the track", "pair", "single")} | WEIGHTS,
-        variants=(PLAIN,),
+        variants=(PLAIN, "fused"),
     ),
     "attention-pair-bias": Layer(
         "the single track's attention, biased by the pairs",
         "layerprof.layers.parts:attention_pair_bias",
         PAIR | SINGLE | WEIGHTS,
-        variants=(PLAIN, "cueq-tuned"),
+        variants=(PLAIN, "cueq-tuned", "fused"),
     ),
     "msa-block": Layer(
         "Boltz-2's MSA block, or a stack of them",

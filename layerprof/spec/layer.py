@@ -21,7 +21,7 @@ class Layer:
     factory: str  # module:function, called with seq and whichever axes and options it names
     options: Mapping[str, Option] = field(default_factory=dict)
     sources: tuple[str, ...] = SOURCES  # the first that loads is the default
-    variants: tuple[str, ...] = ("torch", "cueq-attn", "cueq-mul", "cueq")  # the default ones
+    variants: tuple[str, ...] = ("torch", "cueq-attn", "cueq-mul", "cueq", "fused")  # the defaults
     own_variants: tuple[str, ...] = ()  # where the workload brings its own, and takes no backends
     masks: tuple[str, ...] = MASKS
     batch: int = 1

@@ -152,6 +152,11 @@ def test_widths(kind, width, heads, head_dim):
     assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 6, mask="padded", **sizes))
 
 
+@pytest.mark.parametrize("kind", ["single transition", "single attention"])
+def test_the_single_track_at_boltzs_width(kind):
+    assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 3, width=128, heads=16))
+
+
 @pytest.mark.parametrize("kind", ["starting", "outgoing", "transition"])
 def test_fp16(kind):
     assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 5, mask="random"), torch.float16)

@@ -11,8 +11,8 @@ from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
     from_the_end,
     load_columns,
-    load_operand,
     load_rows,
+    load_whole,
     locate,
     store_columns,
 )
@@ -34,7 +34,7 @@ def _bias_cells(planes, tile, lines, columns, n, n_padded, HEADS: tl.constexpr):
 @triton.jit
 def _bias_weight(weights, WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr):
     heads = tl.arange(0, MOST_HEADS)
-    return load_operand(weights, (4 * INNER + heads, heads < HEADS), WIDTH)
+    return load_whole(weights, (4 * INNER + heads, heads < HEADS), WIDTH)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
@@ -73,5 +73,5 @@ def layerprof_project_backward(
         outputs = start + tl.arange(0, STEP)
         d_outputs = load_columns(d_projected, own, STRIDE, outputs)
         d_x = project_backward(d_x, d_outputs, weights, outputs, WIDTH)
-    gradient = lift_backward(d_x, load_operand(lifted, own, WIDTH), factors, own, WIDTH)
+    gradient = lift_backward(d_x, load_whole(lifted, own, WIDTH), factors, own, WIDTH)
     store_update(d_z, in_z, WIDTH, gradient, d_residual)

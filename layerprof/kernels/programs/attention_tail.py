@@ -11,8 +11,8 @@ from layerprof.kernels.programs.attention_front import MOST_HEADS, RUN_TIME
 from layerprof.kernels.programs.norms import lift
 from layerprof.kernels.programs.pair_tiles import (
     load_columns,
-    load_operand,
     load_rows,
+    load_whole,
     locate,
     store_columns,
     store_rows,
@@ -60,7 +60,7 @@ def layerprof_gate_backward(
 ):  # fmt: skip
     """Also writes the core's deltas, and the factors of the weights' gradients."""
     own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    x = load_operand(lifted, own, WIDTH)
+    x = load_whole(lifted, own, WIDTH)
     incoming = load_rows(d_out, in_z, WIDTH).to(tl.float32)
     incoming = (incoming * dropout_factors(draws, rate, lines, own)).to(x.dtype)
     store_rows(d_update, own, WIDTH, incoming)

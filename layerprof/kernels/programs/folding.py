@@ -11,8 +11,8 @@ from layerprof.kernels.programs.norms import LIFT, per_channel, store_norm_share
 from layerprof.kernels.programs.pair_tiles import (
     channels_of,
     load_columns,
-    load_operand,
     load_rows,
+    load_whole,
     locate_rows,
     store_rows,
 )
@@ -22,12 +22,12 @@ from layerprof.kernels.programs.pair_tiles import (
 def _fold(weight, norm, folded, plain, ROWS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
     tile = locate_rows(tl.program_id(0), ROWS, TILE)
     w = load_rows(weight, tile, WIDTH).to(tl.float32)
-    store_rows(plain, tile, WIDTH, w)
+    with_norm = w
     if len(norm):
-        bias = tl.sum(w * per_channel(norm[1], WIDTH), 1)
-        w *= per_channel(norm[0], WIDTH)
-        w += ((bias / LIFT - tl.sum(w, 1)) / WIDTH)[:, None]
-    store_rows(folded, tile, WIDTH, w)
+        gain, bias = per_channel(norm[0], WIDTH), per_channel(norm[1], WIDTH)
+        with_norm = w * gain + tl.sum(w * (bias / LIFT - gain), 1)[:, None] * (1 / WIDTH)
+    store_rows(folded, tile, WIDTH, with_norm)
+    store_rows(plain, tile, WIDTH, w)
 
 
 @triton.jit
@@ -57,13 +57,13 @@ def _share(
     for step in range(tl.program_id(1), tl.cdiv(count, STEP), tl.num_programs(1)):
         tile = locate_rows(tl.cast(step, tl.int32), count, STEP)
         by_output = load_columns(factors[0], tile, STRIDE, outputs)
-        total = tl.dot(tl.trans(by_output), load_operand(factors[1], tile, WIDTH), total)
+        total = tl.dot(tl.trans(by_output), load_whole(factors[1], tile, WIDTH), total)
     share, rows = first_share + tl.program_id(1), (outputs, outputs < ROWS)
     target = shares[0] + share * ROWS * WIDTH
     if len(norm):
         of_bias = tl.sum(total, 1)[:, None] / (LIFT * WIDTH)
         total -= LIFT * of_bias
-        w = load_operand(plain, rows, WIDTH).to(tl.float32)
+        w = load_whole(plain, rows, WIDTH).to(tl.float32)
         of_norm = shares[1] + (share * ((ROWS + TILE - 1) // TILE) + tile_number) * 2 * WIDTH
         store_norm_shares(of_norm, tl.sum(w * total, 0), tl.sum(w * of_bias, 0), WIDTH)
         total = total * per_channel(norm[0], WIDTH) + of_bias * per_channel(norm[1], WIDTH)

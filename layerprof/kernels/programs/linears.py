@@ -6,7 +6,7 @@ Tiles are small, since there is little work to share out. Outputs lie side by si
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.projections import precise_dot
+from layerprof.kernels.programs.projections import precise_dots
 
 
 @triton.jit
@@ -35,6 +35,17 @@ def _place(number, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr
 
 
 @triton.jit
+def _zeros(DOWN: tl.constexpr, ACROSS: tl.constexpr):
+    zeros = tl.zeros((DOWN, ACROSS), tl.float32)
+    return zeros, zeros, zeros
+
+
+@triton.jit
+def _sum(totals):
+    return totals[0] + (totals[1] + totals[2])
+
+
+@triton.jit
 def _chosen(weights, part):
     weight = weights[0]
     for other in tl.static_range(1, len(weights)):
@@ -52,12 +63,13 @@ def layerprof_linear(
     part = tl.program_id(1)
     weight = _chosen(weights, part)
     rows, outputs = _place(tl.program_id(0), OUTPUTS, DOWN, ACROSS)
-    total = tl.zeros((DOWN, ACROSS), tl.float32)
+    totals = _zeros(DOWN, ACROSS)
     for start in range(0, INPUTS, STEP):
         inputs = start + tl.arange(0, STEP)
         xs = _load(x, rows, inputs, count, INPUTS, INPUTS)
         w = _load(weight, outputs, inputs, OUTPUTS, INPUTS, INPUTS)
-        total = precise_dot(xs, tl.trans(w.to(xs.dtype)), total)
+        totals = precise_dots(xs, tl.trans(w.to(xs.dtype)), totals)
+    total = _sum(totals)
     if first_bias is not None:
         total += tl.load(first_bias + outputs, (outputs < OUTPUTS) & (part == 0), 0.0)[None, :]
     if residual is not None:
@@ -78,7 +90,7 @@ def layerprof_linear_backward(
     ALL: tl.constexpr = len(weights) * OUTPUTS
     SPANS: tl.constexpr = (OUTPUTS + SPAN - 1) // SPAN
     dtype: tl.constexpr = x.dtype.element_ty
-    total, input_programs = tl.zeros((DOWN, ACROSS), tl.float32), tiles * len(weights) * SPANS
+    totals, input_programs = _zeros(DOWN, ACROSS), tiles * len(weights) * SPANS
     if tl.program_id(0) < input_programs:
         piece = tl.program_id(0) // tiles
         rows, inputs = _place(tl.program_id(0) % tiles, INPUTS, DOWN, ACROSS)
@@ -87,14 +99,14 @@ def layerprof_linear_backward(
             units = piece % SPANS * SPAN + start + tl.arange(0, STEP)
             incoming = _load(d_out + piece // SPANS * OUTPUTS, rows, units, count, OUTPUTS, ALL)
             w = _load(weight, units, inputs, OUTPUTS, INPUTS, INPUTS)
-            total = precise_dot(incoming.to(dtype), w.to(dtype), total)
+            totals = precise_dots(incoming.to(dtype), w.to(dtype), totals)
         target = d_x + piece.to(tl.int64) * count * INPUTS
-        _store(target, rows, inputs, count, INPUTS, INPUTS, total)
+        _store(target, rows, inputs, count, INPUTS, INPUTS, _sum(totals))
     else:
         outputs, inputs = _place(tl.program_id(0) - input_programs, INPUTS, DOWN, ACROSS)
         for start in range(0, count, STEP):
             summed = start + tl.arange(0, STEP)
             by_row = _load(d_out, summed, outputs, count, ALL, ALL).to(dtype)
             xs = _load(x, summed, inputs, count, INPUTS, INPUTS)
-            total = precise_dot(tl.trans(by_row), xs, total)
-        _store(d_weights, outputs, inputs, ALL, INPUTS, INPUTS, total)
+            totals = precise_dots(tl.trans(by_row), xs, totals)
+        _store(d_weights, outputs, inputs, ALL, INPUTS, INPUTS, _sum(totals))

@@ -13,8 +13,8 @@ from layerprof.kernels.programs.pair_tiles import (
     from_the_end,
     in_planes,
     load_columns,
-    load_operand,
     load_rows,
+    load_whole,
     locate_in_planes,
     store_columns,
 )
@@ -23,7 +23,7 @@ from layerprof.kernels.programs.projections import (
     paired,
     project_backward,
     project_pair,
-    project_pair_backward,
+    side_by_side,
     sigmoid,
 )
 from layerprof.kernels.programs.residuals import store_update
@@ -57,16 +57,16 @@ def layerprof_edges_backward(
     """The last fifth of `d_projected` has the output gate's gradient; this writes the rest."""
     numbers, in_z, _ = locate_in_planes(from_the_end(), n, side, POSITIONS)
     own = all_of(numbers)
-    x = load_operand(lifted, own, WIDTH)
+    x = load_whole(lifted, own, WIDTH)
     counts, d_x = _mask_factors(mask, in_z), tl.zeros(x.shape, tl.float32)
     for start in range(0, 2 * WIDTH, STEP):
         outputs, rows = start + tl.arange(0, STEP), paired(start, STEP, 2 * WIDTH)
         values, logits = project_pair(x, weights, rows, WIDTH)
         d_gated = tl.load(in_planes(d_edges, numbers, outputs, count)) * counts
         of_values, of_logits = gate_backward(d_gated, values, sigmoid(logits))
-        store_columns(d_projected, own, 5 * WIDTH, outputs, of_values)
-        store_columns(d_projected, own, 5 * WIDTH, 2 * WIDTH + outputs, of_logits)
-        d_x = project_pair_backward(d_x, of_values, of_logits, weights, rows, WIDTH)
+        both = side_by_side(of_values, of_logits, weights)
+        store_columns(d_projected, own, 5 * WIDTH, rows, both)
+        d_x = project_backward(d_x, both, weights, rows, WIDTH)
     for start in range(4 * WIDTH, 5 * WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         d_logits = load_columns(d_projected, own, 5 * WIDTH, outputs)

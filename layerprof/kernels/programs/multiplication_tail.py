@@ -10,8 +10,8 @@ from layerprof.kernels.programs.pair_tiles import (
     from_the_end,
     in_planes,
     load_columns,
-    load_operand,
     load_rows,
+    load_whole,
     locate_in_planes,
     store_columns,
 )
@@ -64,7 +64,7 @@ def layerprof_triangles_backward(
     """Also writes p_out's `d_values`, and the gate's part of `d_projected`."""
     numbers, in_z, lines = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
     own = all_of(numbers)
-    x, y = load_operand(lifted, own, WIDTH), load_operand(lifted_product, own, WIDTH)
+    x, y = load_whole(lifted, own, WIDTH), load_whole(lifted_product, own, WIDTH)
     kept, d_y = dropout_factors(draws, rate, lines, in_z), tl.zeros(y.shape, tl.float32)
     for start in range(0, WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)

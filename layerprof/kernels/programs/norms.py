@@ -8,7 +8,13 @@ mean of a row of weights then acts as a bias, and `folding` puts the norm's bias
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.pair_tiles import channels_of, load_rows, locate_rows, store_rows
+from layerprof.kernels.programs.pair_tiles import (
+    channels_of,
+    load_whole,
+    locate_rows,
+    store_columns,
+    store_rows,
+)
 
 LIFT = tl.constexpr(0.25)  # adds 3% to the rounding error; a smaller one would inflate the weights
 
@@ -68,10 +74,16 @@ def layerprof_norm(
 ):  # fmt: skip
     """The whole LayerNorm, for the single track."""
     tile = locate_rows(tl.program_id(0), count, POSITIONS)
-    standard, factor = standardize(load_rows(x, tile, WIDTH), eps, WIDTH)
-    store_rows(out, tile, WIDTH, standard * per_channel(weight, WIDTH) + per_channel(bias, WIDTH))
+    standard, factor = standardize(load_whole(x, tile, WIDTH), eps, WIDTH)
+    store_columns(
+        out,
+        tile,
+        WIDTH,
+        channels_of(WIDTH),
+        standard * per_channel(weight, WIDTH) + per_channel(bias, WIDTH),
+    )
     if standards is not None:
-        store_rows(standards, tile, WIDTH, standard)
+        store_columns(standards, tile, WIDTH, channels_of(WIDTH), standard)
         tl.store(factors + tile[0], factor, tile[1])
 
 
@@ -82,14 +94,14 @@ def layerprof_norm_backward(
 ):  # fmt: skip
     """`d_normed` comes in pieces to be added. `shares` is for the weight's and bias's gradients."""
     tile = locate_rows(tl.program_id(0), count, POSITIONS)
-    standard = load_rows(standards, tile, WIDTH)
+    standard = load_whole(standards, tile, WIDTH)
     incoming = tl.zeros_like(standard)
     for piece in tl.static_range(PIECES):
-        incoming += load_rows(d_normed, (tile[0] + piece * count, tile[1]), WIDTH)
+        incoming += load_whole(d_normed, (tile[0] + piece * count, tile[1]), WIDTH)
     shares += tl.program_id(0).to(tl.int64) * 2 * WIDTH
     store_norm_shares(shares, tl.sum(incoming * standard, 0), tl.sum(incoming, 0), WIDTH)
     factor = tl.load(factors + tile[0], tile[1], other=0.0)
     gradient = standardize_backward(incoming * per_channel(weight, WIDTH), standard, factor, WIDTH)
     if d_residual is not None:
-        gradient += load_rows(d_residual, tile, WIDTH)
-    store_rows(d_x, tile, WIDTH, gradient)
+        gradient += load_whole(d_residual, tile, WIDTH)
+    store_columns(d_x, tile, WIDTH, channels_of(WIDTH), gradient)

@@ -12,8 +12,8 @@ from layerprof.kernels.programs.norms import (
 from layerprof.kernels.programs.pair_tiles import (
     from_the_end,
     in_planes,
-    load_operand,
     load_rows,
+    load_whole,
     locate_in_planes,
     store_rows,
 )
@@ -33,7 +33,7 @@ def layerprof_pair_bias(
 ):  # fmt: skip
     numbers, in_z, _ = locate_in_planes(from_the_end(), n, side, POSITIONS)
     heads = _heads(HEADS)
-    w, x = load_operand(weight, heads, WIDTH), standardize(load_rows(z, in_z, WIDTH), eps, WIDTH)[0]
+    w, x = load_whole(weight, heads, WIDTH), standardize(load_rows(z, in_z, WIDTH), eps, WIDTH)[0]
     x = x * per_channel(norm_weight, WIDTH) + per_channel(norm_bias, WIDTH)
     biases = precise_dot(x.to(w.dtype), tl.trans(w))
     tl.store(in_planes(bias, numbers, heads[0], count), biases, heads[1][None, :])
@@ -50,7 +50,7 @@ def layerprof_pair_bias_backward(
     standardized z.
     """
     heads, gain = _heads(HEADS), per_channel(norm_weight, WIDTH)
-    w = load_operand(weight, heads, WIDTH)
+    w = load_whole(weight, heads, WIDTH)
     scaled = (w * gain).to(w.dtype)
     products = tl.zeros(w.shape, tl.float32)
     totals = tl.zeros((POSITIONS, w.shape[0]), tl.float32)

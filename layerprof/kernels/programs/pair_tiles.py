@@ -87,8 +87,8 @@ def store_columns(matrix, tile, STRIDE: tl.constexpr, columns, values):
 
 
 @triton.jit
-def load_operand(matrix, tile, WIDTH: tl.constexpr):
-    """Whole rows that go straight into a product."""
+def load_whole(matrix, tile, WIDTH: tl.constexpr):
+    """Rows that go straight into a product, or are too few for strips."""
     return load_columns(matrix, tile, WIDTH, channels_of(WIDTH))
 
 
@@ -100,6 +100,7 @@ def _cells_in_strips(matrix, tile, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     a few rows, so a sum over channels takes few shuffles, and few addresses are worked out.
     """
     rows, exists = tile
+    tl.static_assert(rows.shape[0] >= 8, "Triton 3.6 sums wrongly where a warp spans strips")
     STRIP: tl.constexpr = _strip(WIDTH, matrix.dtype.element_ty.primitive_bitwidth)
     starts = tl.arange(0, triton.next_power_of_2(WIDTH) // STRIP) * STRIP
     channels = starts[None, :, None] + tl.arange(0, STRIP)[None, None, :]

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.pair_tiles import all_of, channels_of, load_columns, load_operand
+from layerprof.kernels.programs.pair_tiles import all_of, channels_of, load_columns, load_whole
 
 
 @triton.jit
 def weight_rows(weight, outputs, WIDTH: tl.constexpr):
     """[outputs, channels] of a weight that reads the pair's channels."""
-    return load_operand(weight, (outputs, all_of(outputs)[1]), WIDTH)
+    return load_whole(weight, (outputs, all_of(outputs)[1]), WIDTH)
 
 
 @triton.jit
@@ -44,11 +44,10 @@ def project_pair(x, weight, rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def project_pair_backward(d_x, d_first, d_second, weight, rows, WIDTH: tl.constexpr):
-    both = tl.permute(tl.join(d_first, d_second), 0, 2, 1)
-    return project_backward(
-        d_x, tl.reshape(both, both.shape[0], rows.shape[0]), weight, rows, WIDTH
-    )
+def side_by_side(first, second, like):
+    """The inverse of that split, in the type that `like` points to."""
+    both = tl.join(first.to(like.dtype.element_ty), second.to(like.dtype.element_ty))
+    return tl.reshape(tl.permute(both, 0, 2, 1), first.shape[0], 2 * first.shape[1])
 
 
 @triton.jit
@@ -58,13 +57,24 @@ def _high_and_low(x):
 
 
 @triton.jit
-def precise_dot(a, b, total=None):
-    """For fp32 operands, three TF32 products that together keep 20 bits of each."""
+def precise_dots(a, b, totals):
+    """For fp32 operands, three TF32 products that together keep 20 bits of each.
+
+    Each adds to a total of its own, so that none waits for another.
+    """
+    main, left, right = totals
     if a.dtype == tl.float32:
         a, a_low = _high_and_low(a)
         b, b_low = _high_and_low(b)
-        total = tl.dot(a, b_low, tl.dot(a_low, b, total, "tf32"), "tf32")
-    return tl.dot(a, b, total, "tf32")
+        left, right = tl.dot(a_low, b, left, "tf32"), tl.dot(a, b_low, right, "tf32")
+    return tl.dot(a, b, main, "tf32"), left, right
+
+
+@triton.jit
+def precise_dot(a, b, total=None):
+    zeros = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+    main, left, right = precise_dots(a, b, (zeros if total is None else total, zeros, zeros))
+    return left + right + main if a.dtype == tl.float32 else main
 
 
 @triton.jit

@@ -10,16 +10,17 @@ import triton.language as tl
 from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
     from_the_end,
-    load_operand,
     load_rows,
+    load_whole,
     locate_rows,
     store_columns,
     store_rows,
 )
 from layerprof.kernels.programs.projections import (
     paired,
+    project_backward,
     project_pair,
-    project_pair_backward,
+    side_by_side,
     swiglu,
     swiglu_backward,
     weight_columns,
@@ -54,7 +55,7 @@ def layerprof_transition_backward(
 ):  # fmt: skip
     """Also writes the factors of the weights' gradients."""
     tile = locate_rows(from_the_end(), count, POSITIONS)
-    x = load_operand(lifted, tile, WIDTH)
+    x = load_whole(lifted, tile, WIDTH)
     incoming = load_rows(d_out, tile, WIDTH).to(x.dtype)
     store_rows(d_update, tile, WIDTH, incoming)
     d_x = tl.zeros(x.shape, tl.float32)
@@ -64,9 +65,9 @@ def layerprof_transition_backward(
         d_hidden = tl.dot(incoming, _out_weight(weights, units, WIDTH, HIDDEN))
         activations, d_logits, d_values = swiglu_backward(d_hidden, logits, values)
         store_columns(hidden, tile, HIDDEN, units, activations)
-        store_columns(d_projected, tile, 2 * HIDDEN, units, d_logits)
-        store_columns(d_projected, tile, 2 * HIDDEN, HIDDEN + units, d_values)
-        d_x = project_pair_backward(d_x, d_logits, d_values, weights, rows, WIDTH)
+        both = side_by_side(d_logits, d_values, weights)
+        store_columns(d_projected, tile, 2 * HIDDEN, rows, both)
+        d_x = project_backward(d_x, both, weights, rows, WIDTH)
     store_update(d_z, tile, WIDTH, lift_backward(d_x, x, factors, tile, WIDTH), d_residual)
 
 
