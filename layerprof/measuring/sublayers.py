@@ -26,6 +26,22 @@ def _children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]
             yield prefix + name, child
 
 
+def is_made_of_sub_layers(module: nn.Module) -> bool:
+    """Whether most of its children have parts of their own, as in a block."""
+    has_parts = [bool(child._modules) for child in module.children()]
+    return sum(has_parts) > 2 * has_parts.count(False)
+
+
+def is_inner_block(module: nn.Module) -> bool:
+    """Such as OpenFold3's `pair_stack`, which holds all the triangle operations of its block."""
+    return len(module._modules) > 2 and is_made_of_sub_layers(module)
+
+
+def _opened(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for path, child in _children(module, prefix):
+        yield from _opened(child, f"{path}.") if is_inner_block(child) else [(path, child)]
+
+
 def _inside_blocks(module: nn.Module, prefix: str = "") -> Iterator[SubLayer]:
     children = list(_children(module, prefix))
     alike = len({type(child) for _, child in children}) == 1
@@ -33,7 +49,7 @@ def _inside_blocks(module: nn.Module, prefix: str = "") -> Iterator[SubLayer]:
         for path, block in children:  # a wrapper, or a stack of blocks
             yield from _inside_blocks(block, f"{path}.")
     else:
-        for path, child in children:
+        for path, child in _opened(module, prefix):
             yield SubLayer(path, re.sub(r"\.\d+\b", ".*", path.removeprefix(prefix)), child)
 
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from layerprof.measuring.sublayers import is_inner_block, is_made_of_sub_layers
 from layerprof.spec.errors import unknown
 from layerprof.training.totals import MODEL
 
@@ -92,17 +93,18 @@ def _is_glue(target: Target) -> bool:
     """In a block that is made of sub-layers, a loose norm goes with the residuals and dropout."""
     module, block = target.module, target.ancestors[-1]
     if isinstance(module, nn.LayerNorm) and block.folded.endswith("*"):
-        has_parts = [bool(sibling._modules) for sibling in block.module.children()]
-        return sum(has_parts) > 2 * has_parts.count(False)
+        return is_made_of_sub_layers(block.module)
     return type(module) is nn.Identity
 
 
 def _down_to_sub_layers(targets: Sequence[Target]) -> list[Target]:
-    """The children of the model, of each repeated block, and of whatever holds such blocks."""
+    """The children of the model, of each repeated block, and of what holds or is part of one."""
     opened = {targets[0]}
     for target in targets:
         if target.folded.endswith("*") and target.module._modules:
             opened.update([target, *target.ancestors])
+        elif is_inner_block(target.module) and "*" in target.folded:
+            opened.add(target)
     model, *inner = (target for target in targets if opened.issuperset(target.ancestors))
     return [model, *(target for target in inner if not _is_glue(target))]
 
