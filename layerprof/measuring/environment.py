@@ -21,6 +21,8 @@ from layerprof.results.row import Conditions, Environment
 _LIBRARIES = (
     "triton",
     "boltz",
+    "openfold3",
+    "protenix",
     "cuequivariance-torch",
     "cuequivariance-ops-torch-cu12",
     "cuequivariance-ops-torch-cu13",
@@ -106,7 +108,7 @@ def read_conditions(device: Device) -> Conditions | None:
         return None
     with suppress(pynvml.NVMLError):
         card = _nvml_handle(device.torch)
-        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(card)
         return Conditions(
             sm_mhz=pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM),
             max_sm_mhz=pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM),
