@@ -97,9 +97,10 @@ class Judge:
         roots = {name: math.sqrt(value.numel() or 1) for name, value in self._reference.items()}
         typical = {n: size / roots[n] for n, size in self._sizes.items() if n[0] == GRADIENT}
         scales = dict(self._sizes)
+        middle, largest = median(typical.values() or [0.0]), max(typical.values(), default=0.0)
         for name, size in typical.items():
-            if name in noise or size <= _NEGLIGIBLE * median(typical.values()):
-                scales[name] = max(typical.values()) * roots[name]
+            if name in noise or size <= _NEGLIGIBLE * middle:
+                scales[name] = largest * roots[name]
         # A value that the layer only passes on is judged against itself.
         for name in [name for name, scale in scales.items() if not scale]:
             scales[name] = _norm(self._reference[name], self._masks.get(name)).item() or roots[name]
@@ -134,16 +135,17 @@ class Judge:
         errors.nonfinite = int(sum(_to_floats([(~value.isfinite()).sum() for value in suspects])))
         return errors
 
-    def _allowance(self, name: Name) -> float:
+    def _allowance(self, name: Name, plain_at_worst: float) -> float:
         plain = self.plain.relative.get(name, math.inf)
         if math.isinf(plain) or self._reference[name].numel() < _FEW_VALUES:
-            plain = max(filter(math.isfinite, self.plain.relative.values()), default=0.0)
+            plain = plain_at_worst
         return max(self._floor, plain)
 
     def verdict(self, values: Values) -> Verdict:
         errors = self.errors(values)
+        plain_at_worst = max(filter(math.isfinite, self.plain.relative.values()), default=0.0)
         ratios = {
-            name: error / self._allowance(name)
+            name: error / self._allowance(name, plain_at_worst)
             for name, error in errors.relative.items()
             if name[0] != SUB_LAYER or error < _OTHER_QUANTITY
         }
