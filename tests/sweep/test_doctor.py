@@ -68,7 +68,8 @@ def test_a_wrong_or_crashing_plugin_fails_the_examination(plugin, fake_tool, cap
 
 def test_the_sanitized_variants_run_every_backend_once():
     run = [pair for variant in sanitizing.covering_variants() for pair in variant.backends]
-    assert sorted(run) == sorted((op, name) for op, named in BACKENDS.items() for name in named)
+    known = [(op, name) for op, named in BACKENDS.items() for name in named]
+    assert sorted(run) == sorted(pair for pair in known if pair[1] != "best")  # an alias
 
 
 def test_each_backend_runs_in_a_process_of_its_own_under_the_tool(plugin, fake_tool):

@@ -71,7 +71,7 @@ def layerprof_linear(
         totals = precise_dots(xs, tl.trans(w.to(xs.dtype)), totals)
     total = _sum(totals)
     if first_bias is not None:
-        total += tl.load(first_bias + outputs, (outputs < OUTPUTS) & (part == 0), 0.0)[None, :]
+        total += tl.load(first_bias + outputs, part * OUTPUTS + outputs < OUTPUTS, 0.0)[None, :]
     if residual is not None:
         total += _load(residual, rows, outputs, count, OUTPUTS, OUTPUTS)
     _store(out + part * OUTPUTS, rows, outputs, count, OUTPUTS, len(weights) * OUTPUTS, total)
