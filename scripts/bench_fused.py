@@ -84,7 +84,7 @@ def memory(options):
 
 
 def launches(options):
-    rows = run("launches", "pairformer", options, ["cueq"], seq=[128, 256], effort="normal")
+    rows = run("launches", "pairformer", options, ["cueq"], seq=[128, 256], effort="careful")
     for key, ratios in gains(rows, "step_ms").items():
         hold("step time", key, ratios, 3)
 

@@ -17,7 +17,7 @@ from layerprof.results.row import FAILURES
 from layerprof.spec.catalogue import LAYERS
 from layerprof.spec.layer import Layer
 from layerprof.spec.suites import SUITES
-from layerprof.spec.variants import PLAIN, PRESETS
+from layerprof.spec.variants import PLAIN, PRESETS, operations_switched
 
 FORMS = {
     "direction": "outgoing,incoming",
@@ -29,8 +29,7 @@ MIX = "attn=trifast,mul=cueq"
 
 def variants_for(layer: Layer) -> list[str]:
     """The defaults, and every other variant for the operations that those switch."""
-    narrow = [name for name in layer.variants if name not in ("cueq-tuned", "fused")]
-    switched = {operation for name in narrow for operation in PRESETS[name].backends}
+    switched = operations_switched(layer.variants)
     others = [name for name, preset in PRESETS.items() if set(preset.backends) <= switched]
     tuned = ["cueq-tuned"] * bool(switched)
     mixed = [MIX] * (switched >= {"attn", "mul"})

@@ -1,6 +1,7 @@
 """Compiles the fused kernels for several GPUs, on any machine, and prints what each needs.
 
-Exits 1 if one needs more shared memory than its card has, or compiles again for a new length.
+Exits 1 if one needs more shared memory than its card has, compiles again for a new length, or is
+assembled wrongly.
 """
 
 import argparse
@@ -46,12 +47,30 @@ class Compiler:
         self.compiled[compiled.hash] = compiled
 
 
-def registers_and_spills(kernel) -> tuple[int, int]:
+def dump(kernel, what: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-        usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+        tool = Path(triton.knobs.nvidia.cuobjdump.path)
+        command, beside = [tool, f"--dump-{what}", cubin], {"PATH": str(tool.parent)}
+        return subprocess.run(
+            command, env=beside, capture_output=True, text=True, check=True
+        ).stdout
+
+
+def registers_and_spills(kernel) -> tuple[int, int]:
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "resource-usage"))
+    return tuple(map(int, usage.groups()))
+
+
+def reads_unset_register(kernel) -> bool:
+    """The sign of a fault in ptxas 12.8, which then takes a product's operand from nowhere."""
+    code = dump(kernel, "sass") if "wgmma" in kernel.asm["ptx"] else ""
+    written = set()
+    for name, target, sources in re.findall(r"(\S+) (?:U?P\w, )?UR(\d+), ([^;]*);", code):
+        if name.startswith("UIADD3") and set(re.findall(r"UR(\d+)", sources)) - written:
+            return True
+        written |= {target, str(int(target) + (".64" in name or "WIDE" in name))}
+    return False
 
 
 def training_steps(sizes: str, lengths: list[int]) -> None:
@@ -90,6 +109,9 @@ def main() -> int:
         for kernel in kernels:
             kib = kernel.metadata.shared / 1024
             failed |= kib > SHARED_KIB[compiler.capability]
+            if reads_unset_register(kernel):
+                failed = True
+                print(f"{kernel.name} was assembled wrongly for {sizes}", file=sys.stderr)
             registers, spilled = registers_and_spills(kernel)
             print(
                 f"sm_{compiler.capability} {sizes:9} {kernel.name:38} {kib:4.0f} KiB shared, "

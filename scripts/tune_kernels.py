@@ -21,51 +21,32 @@ from layerprof.layers.builtin import PairformerBlock
 from layerprof.measuring.precision import PRECISIONS
 
 
-def around(name, *others):
-    return name, [tiles.POSITIONS[name][0], *others]
+def around(kernel, *others):
+    """Today's choice, and others."""
+    name = f"layerprof_{kernel}"
+    return name, [(tiles.CORE | tiles.POSITIONS | tiles.WEIGHTS)[name][0], *others]
 
 
 N = None  # no limit on registers
-LINEAR = [
-    (32, 64, 64, 4, 3), (16, 32, 64, 2, 3), (16, 16, 128, 2, 3), (32, 32, 32, 1, 4),
-    (32, 64, 32, 2, 4), (64, 32, 64, 4, 3), (32, 128, 32, 4, 3),
-]  # fmt: skip
-ATTENTION = [(16, 64, 4, 2), (16, 128, 4, 2), (16, 128, 8, 2), (64, 64, 4, 2), (64, 32, 4, 3)]
+LINEAR = [(32, 64, 64, 4, 3), (16, 32, 128, 4, 4), (16, 64, 128, 8, 3), (64, 32, 64, 4, 3)]
+ATTENTION = [(16, 64, 4, 2), (16, 64, 4, 3), (16, 32, 2, 3), (64, 64, 4, 2)]
 CANDIDATES = dict([
-    ("layerprof_attention_forward", [
-        Tiles(64, 64, registers=96), Tiles(64, 64, stages=2, registers=96),
-        Tiles(64, 32, 2, registers=128), Tiles(64, 128, stages=2, registers=128),
-    ]),
-    ("layerprof_attention_keys_backward", [
-        Tiles(32, 64, registers=96), Tiles(32, 64, registers=80),
-    ]),
-    ("layerprof_attention_queries_backward", [Tiles(64, 32, 2, registers=168), Tiles(64, 32, 4)]),
-    around("layerprof_project", (64, 64, 4, 2, 96), (64, 32, 4, 2, 96), (128, 64, 8, 2, 128),
-           (128, 64, 4, 2, N), (64, 128, 4, 2, N), (128, 128, 8, 2, 128)),
-    around("layerprof_edges", (128, 32, 8, 3, 128), (128, 64, 8, 2, 128), (64, 32, 4, 3, N),
-           (64, 32, 4, 2, N), (64, 64, 4, 2, N), (128, 32, 8, 4, 128)),
-    around("layerprof_gate", (128, 64, 8, 2, 128), (64, 32, 4, 2, 128), (64, 64, 4, 2, N),
-           (64, 32, 4, 3, N), (64, 32, 4, 2, N), (64, 128, 4, 2, N)),
-    around("layerprof_triangles", (64, 64, 4, 2, N), (128, 32, 8, 2, 128), (64, 128, 4, 2, N),
-           (64, 32, 4, 3, N), (64, 64, 4, 2, 168), (64, 16, 4, 2, 96)),
-    around("layerprof_transition", (64, 32, 4, 3, 168), (128, 32, 8, 2, 128), (128, 64, 8, 3, N),
-           (64, 32, 4, 2, 128), (128, 32, 4, 3, N), (128, 16, 8, 4, 128)),
-    around("layerprof_project_backward", (64, 64, 4, 3, N), (128, 64, 8, 3, 128),
-           (64, 64, 8, 3, 128), (64, 32, 4, 3, 128), (128, 64, 8, 4, N), (64, 64, 4, 2, 128)),
-    around("layerprof_gate_backward", (64, 32, 4, 2, N), (64, 32, 4, 2, 128), (128, 32, 8, 2, 128),
-           (128, 64, 8, 2, N), (32, 64, 4, 2, N), (64, 128, 4, 2, N)),
-    around("layerprof_edges_backward", (64, 32, 4, 2, 168), (64, 32, 4, 3, N), (128, 32, 8, 3, N),
-           (128, 32, 8, 2, 128), (64, 64, 4, 2, N), (64, 16, 4, 3, 168)),
-    around("layerprof_triangles_backward", (128, 64, 8, 2, N), (128, 32, 8, 2, N),
-           (64, 16, 4, 2, 168), (64, 64, 4, 2, N), (128, 16, 8, 2, 128), (64, 128, 4, 2, N)),
-    around("layerprof_transition_backward", (64, 32, 4, 2, N), (64, 32, 4, 3, N),
-           (128, 16, 8, 4, N), (64, 16, 4, 3, 168)),
-    around("layerprof_pair_bias", (64, 0, 4, 2, 128), (128, 0, 8, 2, 128), (32, 0, 2, 2, N)),
-    around("layerprof_pair_bias_backward", (16, 0, 2, 1, N), (32, 0, 8, 1, 128), (16, 0, 4, 1, 128),
-           (64, 0, 8, 2, N)),
-    ("layerprof_weights_backward", [
-        (128, 64, 8, 4), (128, 64, 8, 5), (128, 128, 8, 3), (128, 64, 4, 4),
-    ]),
+    around("attention_forward", Tiles(64, 64, stages=2, registers=96), Tiles(64, 32, 2)),
+    around("attention_keys_backward", Tiles(32, 64, stages=4), Tiles(64, 64, registers=128)),
+    around("attention_queries_backward", Tiles(64, 32, 4), Tiles(64, 32, 2, registers=128)),
+    around("project", (64, 64, 4, 3, N), (128, 64, 8, 3, 128), (64, 32, 4, 4, N)),
+    around("edges", (128, 32, 8, 3, 128), (64, 32, 4, 3, N), (64, 16, 4, 3, 96)),
+    around("gate", (64, 64, 4, 2, N), (64, 32, 4, 2, 168), (128, 64, 8, 2, 128)),
+    around("triangles", (64, 64, 4, 2, 168), (64, 128, 4, 2, N), (64, 32, 4, 3, 128)),
+    around("transition", (128, 32, 8, 3, 128), (128, 64, 8, 3, N), (64, 16, 4, 3, 128)),
+    around("project_backward", (64, 64, 4, 3, N), (64, 64, 8, 3, 128), (128, 64, 8, 4, N)),
+    around("gate_backward", (64, 32, 4, 2, N), (128, 32, 8, 2, 128), (32, 64, 4, 2, N)),
+    around("edges_backward", (64, 16, 4, 4, N), (128, 64, 8, 2, N), (128, 16, 8, 4, N)),
+    around("triangles_backward", (64, 128, 4, 2, N), (128, 32, 8, 3, N), (64, 16, 4, 4, N)),
+    around("transition_backward", (64, 32, 4, 3, N), (64, 16, 4, 3, N)),
+    around("pair_bias", (32, 0, 2, 2, N)),
+    around("pair_bias_backward", (32, 0, 4, 1, N), (16, 0, 4, 3, N)),
+    around("weights_backward", (128, 64, 8, 3), (128, 128, 8, 3)),
     ("layerprof_single_attention", ATTENTION),
     ("layerprof_single_attention_backward", ATTENTION),
     ("layerprof_linear", LINEAR),

@@ -1,4 +1,4 @@
-"""Forward passes that hand a module's weights to the fused kernels, or take the plain path.
+"""Forward passes that run a module on the fused kernels, or else as it would run unswitched.
 
 Given `dropout`, or `residual`, each returns its input plus the update.
 """
@@ -25,9 +25,8 @@ _FLOATS = *_HALVES, torch.float32
 
 
 def _can_launch(x: Tensor) -> bool:
-    if not x.is_cuda:
-        return INTERPRETED and x.numel() > 0
-    return x.numel() > 0 and torch.cuda.get_device_properties(x.device).major >= 8
+    is_capable = torch.cuda.get_device_properties(x.device).major >= 8 if x.is_cuda else INTERPRETED
+    return is_capable and x.numel() > 0 and x.shape[0] <= core.MOST_ITEMS
 
 
 def _has_pair_width(x: Tensor) -> bool:
@@ -80,7 +79,8 @@ def attention(
         layers = mha.linear_q, mha.linear_k, mha.linear_v, gate, module.linear, mha.linear_o
         tensors = [x, norm.weight, norm.bias, *[layer.weight for layer in layers]]
         return triangle_attention.triangle_attention(tensors, call)
-    return _joined(x, plain.triangle_attention(module, x, mask, chunk_size), dropout, norm)
+    update = type(module).forward(module, x, mask, chunk_size, use_kernels)
+    return _joined(x, update, dropout, norm)
 
 
 def multiplication(
@@ -99,7 +99,7 @@ def multiplication(
             module.g_out.weight, last.weight, last.bias, module.p_out.weight,
         ]  # fmt: skip
         return triangle_multiplication(tensors, call)
-    return _joined(x, plain.triangle_multiplication(module, x, mask), dropout, first)
+    return _joined(x, type(module).forward(module, x, mask, use_kernels), dropout, first)
 
 
 def transition(

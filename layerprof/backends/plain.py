@@ -100,7 +100,9 @@ def is_outgoing(module: Any) -> bool:
     return "Outgoing" in type(module).__name__  # Boltz records the direction nowhere else
 
 
-def triangle_multiplication(module: Any, x: Tensor, mask: Tensor) -> Tensor:
+def triangle_multiplication(
+    module: Any, x: Tensor, mask: Tensor, use_kernels: bool = False
+) -> Tensor:
     normed = module.norm_in(x)
     x = module.p_in(normed) * module.g_in(normed).sigmoid()
     x = x * mask.unsqueeze(-1)
@@ -132,12 +134,12 @@ class Dropout(NamedTuple):
 
 
 def _with_dropout(
-    block: Any, module: Any, z: Tensor, *others: Any, columns: bool = False
+    block: Any, module: Any, z: Tensor, *others: Any, use_kernels: bool, columns: bool = False
 ) -> Tensor:
     # Boltz draws in eval too, so a seed then gives the same diffusion noise afterwards.
     dropout = Dropout.drawn(block.dropout * block.training, z, columns)
     if getattr(module, "adds_residual", False):
-        return module(z, *others, dropout=dropout)
+        return module(z, *others, use_kernels, dropout=dropout)
     # Under autocast the scale is fp32, and keeps the pair stream so.
     return z + dropout.scale(block.transition_z.norm.weight.dtype) * module(z, *others)
 
@@ -153,14 +155,16 @@ def pair_block(
     z: Tensor,
     pair_mask: Tensor,
     chunk_size_tri_attn: int | None = None,
+    use_kernels: bool = False,
     *_flags: bool,
     **_named_flags: bool,
 ) -> Tensor:
-    """Boltz's flags that choose kernels are ignored here, since the variant has chosen."""
-    z = _with_dropout(block, block.tri_mul_out, z, pair_mask)
-    z = _with_dropout(block, block.tri_mul_in, z, pair_mask)
-    z = _with_dropout(block, block.tri_att_start, z, pair_mask, chunk_size_tri_attn)
-    z = _with_dropout(block, block.tri_att_end, z, pair_mask, chunk_size_tri_attn, columns=True)
+    """The variant has chosen the kernels, so Boltz's flags reach only a fused module's fallback."""
+    updated = partial(_with_dropout, block, use_kernels=use_kernels)
+    z = updated(block.tri_mul_out, z, pair_mask)
+    z = updated(block.tri_mul_in, z, pair_mask)
+    z = updated(block.tri_att_start, z, pair_mask, chunk_size_tri_attn)
+    z = updated(block.tri_att_end, z, pair_mask, chunk_size_tri_attn, columns=True)
     return _with_residual(block.transition_z, block.transition_z, z)
 
 
@@ -195,11 +199,12 @@ def pairformer_block(
     mask: Tensor,
     pair_mask: Tensor,
     chunk_size_tri_attn: int | None = None,
+    use_kernels: bool = False,
     *_flags: bool,
     attend: Callable[..., Tensor] = attend_to_pair,
     **_named_flags: bool,
 ) -> tuple[Tensor, Tensor]:
-    z = pair_block(block, z, pair_mask, chunk_size_tri_attn)
+    z = pair_block(block, z, pair_mask, chunk_size_tri_attn, use_kernels)
     s = s.to(block.pre_norm_s.weight.dtype)
     s = _with_residual(block.attention, partial(attend, block), s, z, mask)
     with _autocast_off():
@@ -210,9 +215,26 @@ def _attend_with_norm(owner: Any, s: Tensor, z: Tensor, mask: Tensor, **folded: 
     return owner.attention(s, z, mask, owner.pre_norm_s, **folded)
 
 
+def _attend_as_called(
+    forward: Callable[..., Tensor],
+    attention: Any,
+    s: Tensor,
+    z: Tensor,
+    mask: Tensor,
+    norm: Any = None,
+    **named: Any,
+) -> Tensor:
+    """FairScale's checkpoints run the block's own forward pass, which has applied the norm."""
+    if norm is None:
+        return type(attention).forward(attention, s, z, mask, **named)
+    return forward(attention, s, z, mask, norm, **named)
+
+
 def use_pair_bias_attention(forward: Callable[..., Tensor], owner: Any) -> None:
     """`forward(attention, s, z, mask, norm)` includes the norm that Boltz applies before it."""
-    set_forward(owner.attention, forward)
-    own = type(owner).forward
+    set_forward(owner.attention, partial(_attend_as_called, forward))
+    own, wrapper = type(owner).forward, vars(owner).get("forward")
+    if wrapper and getattr(wrapper, "func", None) not in (own, pairformer_block):
+        return  # replacing it would drop its checkpointing
     takes_attend = "attend" in inspect.signature(own).parameters
     set_forward(owner, own if takes_attend else pairformer_block, attend=_attend_with_norm)

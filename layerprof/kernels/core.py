@@ -16,6 +16,7 @@ from layerprof.kernels.programs import core_backward, core_forward
 from layerprof.kernels.tiles import PADDING, blocks, core_tiles, padded
 
 HEAD_WIDTHS = (16, 32, 64)
+MOST_ITEMS = 65_535  # in a batch, which is the last axis of the grid
 _TURNED = 32  # the side of a tile of the bias, as it is transposed
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -56,29 +57,27 @@ def per_query_buffer(q: Tensor, fill: float) -> Tensor:
     return padded_buffer(q, (batch, n, heads, padded(n)), n, fill, torch.float32)
 
 
-def _grid(q: Tensor, tile: int, rows: int) -> tuple[int]:
+def _grid(q: Tensor, tile: int, rows: int) -> tuple[int, int, int]:
     batch, n, heads = q.shape[:3]
-    return (batch * blocks(n, rows) * heads * blocks(n, tile),)
+    return heads * blocks(n, tile), blocks(n, rows), batch
 
 
 def _sizes(q: Tensor) -> tuple[int, int, float]:
     return q.shape[1], padded(q.shape[1]), math.log2(math.e) / math.sqrt(q.shape[-1])
 
 
-def forward_into(out: Tensor, qkv: Triple, bias: Tensor, mask: KeyMask) -> Tensor:
-    """Returns each query's log total, which the backward pass needs."""
+def forward_into(
+    out: Tensor, log_totals: Tensor | None, qkv: Triple, bias: Tensor, mask: KeyMask
+) -> None:
+    """The backward pass needs each query's log total, with +inf in the padding."""
     q = qkv[0]
     heads, width = q.shape[2], q.shape[4]
-    log_totals, tiles = (
-        per_query_buffer(q, math.inf),
-        core_tiles("layerprof_attention_forward", width),
-    )
+    tiles = core_tiles("layerprof_attention_forward", width)
     launch(
         core_forward.layerprof_attention_forward, _grid(q, tiles.queries, tiles.rows),
         *qkv, _strides(q), bias, *mask, out, _strides(out), log_totals, *_sizes(q), heads, width,
         **tiles.launch(),
     )  # fmt: skip
-    return log_totals
 
 
 def backward_into(
@@ -136,9 +135,10 @@ def attention_core(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """bias is [B, 1, H, N, N] and mask [B, N, 1, 1, N]. Returns the output and the log totals."""
-    out = q.new_empty(q.shape)
+    out, log_totals = q.new_empty(q.shape), per_query_buffer(q, math.inf)
     with torch.cuda.device_of(q):
-        return out, forward_into(out, *_operands(q, k, v, bias, mask))
+        forward_into(out, log_totals, *_operands(q, k, v, bias, mask))
+    return out, log_totals
 
 
 @attention_core.register_fake

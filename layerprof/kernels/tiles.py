@@ -37,32 +37,31 @@ CORE = {
     "layerprof_attention_bias_backward": (Tiles(64, 64, stages=2), Tiles(64, 64, stages=2)),
 }
 # (positions, columns at a time, warps, stages, registers) by kernel: for pair widths up to 128 on
-# a card with an H100's shared memory, and for all else. Triton 3.6 has built kernels of 64
-# positions and a single stage wrongly.
+# a card with an H100's shared memory, and for all else.
 POSITIONS: dict[str, tuple[tuple[Any, ...], ...]] = {
-    "layerprof_project": ((64, 64, 4, 2, None), (64, 64, 4, 2, None)),
-    "layerprof_project_backward": ((64, 64, 4, 3, 168), (32, 64, 4, 2, None)),
-    "layerprof_gate": ((64, 32, 4, 2, 168), (32, 32, 4, 1, None)),
+    "layerprof_project": ((64, 64, 4, 2, 96), (64, 64, 4, 2, None)),
+    "layerprof_project_backward": ((64, 64, 4, 4, None), (32, 64, 4, 2, None)),
+    "layerprof_gate": ((64, 32, 4, 3, None), (32, 32, 4, 1, None)),
     "layerprof_gate_backward": ((64, 64, 4, 2, None), (32, 32, 4, 1, None)),
     "layerprof_edges": ((64, 32, 4, 2, 96), (64, 32, 4, 2, None)),
-    "layerprof_edges_backward": ((128, 64, 8, 2, None), (32, 32, 4, 1, None)),
+    "layerprof_edges_backward": ((128, 32, 8, 3, None), (32, 32, 4, 1, None)),
     "layerprof_triangles": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
     "layerprof_triangles_backward": ((64, 32, 4, 2, None), (32, 32, 4, 1, None)),
-    "layerprof_transition": ((128, 32, 8, 3, 128), (32, 32, 4, 1, None)),
+    "layerprof_transition": ((64, 32, 4, 3, 168), (32, 32, 4, 1, None)),
     "layerprof_transition_backward": ((128, 32, 8, 3, None), (32, 32, 4, 1, None)),
     "layerprof_pair_bias": ((64, 0, 4, 2, None), (16, 0, 4, 1, None)),
-    "layerprof_pair_bias_backward": ((32, 0, 4, 1, None), (16, 0, 4, 1, None)),
+    "layerprof_pair_bias_backward": ((32, 0, 4, 3, None), (16, 0, 4, 1, None)),
 }
 # (rows, positions at a time, warps, stages), likewise.
 WEIGHTS = {"layerprof_weights_backward": ((128, 64, 8, 4), (64, 32, 8, 3))}
 # (rows, columns, summed at a time, warps, stages), for layers that narrow and that widen.
 LINEAR = {
-    "layerprof_linear": ((16, 32, 64, 2, 3), (64, 32, 64, 4, 3)),
+    "layerprof_linear": ((16, 32, 128, 4, 4), (32, 64, 64, 4, 3)),
     "layerprof_linear_backward": ((32, 64, 64, 4, 3), (32, 64, 64, 4, 3)),
 }
 # (tokens of a program, tokens at a time, warps, stages)
 SINGLE_ATTENTION = {
-    "layerprof_single_attention": (16, 64, 4, 2),
+    "layerprof_single_attention": (16, 64, 4, 3),
     "layerprof_single_attention_backward": (16, 64, 4, 2),
 }
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -85,7 +84,9 @@ def _is_tight(width: int) -> bool:
 
 
 def tiles_for(kernel: str, width: int, columns: int = 0, least: int = 0) -> dict[str, Any]:
-    positions, step, warps, stages, registers = POSITIONS[kernel][_is_tight(width)]
+    # ptxas 12.8 loses an operand's address in some loops of a single step, unless tiles are small.
+    is_small = _is_tight(width) or 0 < columns <= 64
+    positions, step, warps, stages, registers = POSITIONS[kernel][is_small]
     steps = {"STEP": math.gcd(columns, max(step, least))} if columns else {}
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     return {"POSITIONS": positions} | steps | options

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerprof.kernels import core
-from layerprof.kernels.key_masks import KeyMask, key_mask
+from layerprof.kernels.key_masks import KeyMask, new_key_mask
 from layerprof.kernels.launching import over_positions
 from layerprof.kernels.operation import Call, Operation
 from layerprof.kernels.programs import attention_front as front
@@ -59,10 +59,23 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     projected = folded.new_empty((shape.count, 3 * shape.inner))
     bias = core.new_bias(folded, shape.batch, shape.heads, shape.n)
     norm, scale = call.new_norm_records(z, shape.count, call.dtype), math.sqrt(shape.head_dim)
-    shape.launch(front.layerprof_project, z, call.eps, folded, projected, bias, scale, *norm)
+    keys = new_key_mask(call.mask)
+    shape.launch(
+        front.layerprof_project,
+        z,
+        call.eps,
+        folded,
+        projected,
+        bias,
+        scale,
+        *norm,
+        call.mask,
+        *keys,
+    )
     attended = folded.new_empty((shape.count, shape.inner))
-    keys = key_mask(call.mask.mT if call.transposed else call.mask)
-    log_totals = core.forward_into(shape.by_head(attended), shape.qkv(projected), bias, keys)
+    by_head = shape.by_head(attended)
+    log_totals: Any = core.per_query_buffer(by_head, math.inf) if call.keeps else None
+    core.forward_into(by_head, log_totals, shape.qkv(projected), bias, keys)
     out = call.new_output(z, tensors[1])
     shape.launch(
         tail.layerprof_gate, z, call.eps, folded, attended, call.draws, call.rate,

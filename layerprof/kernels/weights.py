@@ -13,7 +13,7 @@ from layerprof.kernels.programs.sums import layerprof_sums
 from layerprof.kernels.tiles import blocks, card, weight_tiles
 
 Factors = tuple[Tensor, Tensor]  # [positions, rows] and [positions, channels]
-_FOLDED_AT_ONCE = 16
+_FOLDED_AT_ONCE = 4  # rows, one for each warp
 
 
 class Weights(NamedTuple):
@@ -86,12 +86,12 @@ class WeightGradients:
 
 def sum_shares(shares: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
     """The sum over each matrix's rows, end to end."""
-    counts, sizes = zip(*[matrix.shape for matrix in shares], strict=True)
+    odd, sizes = tuple(2 * len(matrix) + 1 for matrix in shares), [m.shape[1] for m in shares]
     # A small gradient has many shares, so its programs take few columns and many rows.
     columns = tuple(256 if size > 2**13 else 16 for size in sizes)
     starts, programs = (
         tuple(accumulate(n, initial=0)) for n in (sizes, map(blocks, sizes, columns))
     )
     out, strides = shares[0].new_empty(starts[-1], dtype=dtype), tuple(m.stride(0) for m in shares)
-    launch(layerprof_sums, programs[-1:], shares, counts, out, starts, strides, columns, programs)
+    launch(layerprof_sums, programs[-1:], shares, odd, out, starts, strides, columns, programs)
     return out

@@ -160,9 +160,15 @@ def set_backend(name: str, operation: str, backend: UserBackend | None) -> None:
         del PRESETS[name]
 
 
+def operations_switched(defaults: Iterable[str]) -> set[str]:
+    """By a layer's default variants, less those that switch whatever a layer has."""
+    presets = (PRESETS[name].backends for name in defaults if name in PRESETS)
+    return {operation for backends in presets if "bias" not in backends for operation in backends}
+
+
 def with_registered(defaults: tuple[str, ...]) -> tuple[str, ...]:
     """A layer's default variants, and the registered ones for the operations that those switch."""
-    switched = {op for name in defaults if name in PRESETS for op in PRESETS[name].backends}
+    switched = operations_switched(defaults)
     return *defaults, *(name for operation, name in user_backends() if operation in switched)
 
 

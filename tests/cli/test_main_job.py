@@ -33,7 +33,7 @@ def test_without_a_gpu_torch_is_measured_and_one_line_explains_the_rest(job):
     done, rows = job
     assert done.returncode == 0
     assert [(row.seq, row.status) for row in rows] == [
-        (seq, status) for seq in (8, 16) for status in ["ok"] + 3 * ["unavailable"]
+        (seq, status) for seq in (8, 16) for status in ["ok"] + 4 * ["unavailable"]
     ]
     assert rows[0].peak_mib >= rows[0].forward_peak_mib >= rows[0].saved_mib > 0
     assert rows[0].environment.versions["torch"]

@@ -28,6 +28,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 MIXED = "bf16-mixed" if ON_GPU else "fp16-mixed"
+WIDTH, HEADS, HEAD_DIM = (128, 4, 32) if ON_GPU else (64, 2, 16)  # the interpreter is slow
 TOLERATED = 1.5  # times plain PyTorch's own error
 FP32_ERROR = 2e-5  # of summing in another order
 
@@ -62,7 +63,7 @@ KINDS = [*TRIANGLES, "transition", "single transition", "single attention"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def make(kind, n, batch=1, width=64, heads=2, head_dim=16, mask="full", sharpness=1):
+def make(kind, n, batch=1, width=WIDTH, heads=HEADS, head_dim=HEAD_DIM, mask="full", sharpness=1):
     """A plain module, its inputs, its other arguments, and where its output counts."""
     torch.manual_seed(n)
     z, pairs = torch.randn(batch, n, n, width, device=DEVICE), make_mask(mask, batch, n)
@@ -137,7 +138,7 @@ def test_any_length_batch_and_mask(kind, n, batch, mask):
 @pytest.mark.parametrize("kind", ["starting", "single attention"])
 @pytest.mark.parametrize(("mask", "sharpness"), [("full", 1), ("full", 10), ("late", 10)])
 def test_several_tiles_and_large_logits(kind, mask, sharpness):
-    n, heads = (257, 2) if ON_GPU else (67, 1)
+    n, heads = (257, HEADS) if ON_GPU else (67, 1)
     case = make(kind, n, heads=heads, mask=mask, sharpness=sharpness)
     if kind == "single attention":
         tokens = make_mask(mask, 1, n)[:, -1]
@@ -146,7 +147,10 @@ def test_several_tiles_and_large_logits(kind, mask, sharpness):
 
 
 @pytest.mark.parametrize("kind", ["starting", "incoming", "transition", "single attention"])
-@pytest.mark.parametrize(("width", "heads", "head_dim"), [(128, 4, 32), (96, 3, 32), (256, 2, 64)])
+@pytest.mark.parametrize(
+    ("width", "heads", "head_dim"),
+    [(64, 2, 16) if ON_GPU else (128, 4, 32), (96, 3, 32), (256, 2, 64)],
+)
 def test_widths(kind, width, heads, head_dim):
     sizes = {"width": width, "heads": heads, "head_dim": head_dim}
     assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 6, mask="padded", **sizes))
@@ -177,10 +181,12 @@ def test_an_empty_mask_gives_finite_values_and_gradients(kind):
 
 def block_case(n, batch=1, mask="padded", dropout=0.0):
     torch.manual_seed(n)
-    block = layerprof.randomize(builtin.PairformerBlock(48, 64, 2, dropout, 16, 2)).to(DEVICE)
+    block = layerprof.randomize(builtin.PairformerBlock(48, WIDTH, 2, dropout, HEAD_DIM, HEADS)).to(
+        DEVICE
+    )
     block.register_forward_hook(lambda _, __, out: out[1] + out[0][:, :, None, :1])
     pairs = make_mask(mask, batch, n)
-    inputs = [torch.randn(batch, n, *rest, device=DEVICE) for rest in ((48,), (n, 64))]
+    inputs = [torch.randn(batch, n, *rest, device=DEVICE) for rest in ((48,), (n, WIDTH))]
     return block, inputs, [pairs[:, 0], pairs], pairs[..., None]
 
 
@@ -256,7 +262,7 @@ def test_opcheck_of_each_operation_as_a_block_calls_it(monkeypatch):
         torch.library.opcheck(operation.library_op, arguments)
 
 
-SMALL = {"c_z": 64, "heads": 2, "head_dim": 16}
+SMALL = {"c_z": WIDTH, "heads": HEADS, "head_dim": HEAD_DIM}
 
 
 @pytest.mark.parametrize("layer", ["pairformer", "triangle-attention-core"])

@@ -7,8 +7,13 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "scripts" / "kernel_resources.py"
 
 
-def test_kernels_fit_three_generations_of_cards_and_compile_once_for_all_lengths():
+@pytest.mark.parametrize(
+    ("capability", "sizes"),
+    [("80", ["128,4,32"]), ("89", ["256,4,64"]), ("90", ["128,4,32", "64,2,16"])],
+)
+def test_kernels_fit_the_card_and_compile_once_for_all_lengths(capability, sizes):
     pytest.importorskip("triton")
-    done = subprocess.run([sys.executable, SCRIPT], capture_output=True, text=True)
+    command = [sys.executable, SCRIPT, "--capability", capability, "--sizes", *sizes]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert {line.split()[0] for line in done.stdout.splitlines()} == {"sm_80", "sm_89", "sm_90"}
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {f"sm_{capability}"}

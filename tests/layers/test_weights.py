@@ -218,7 +218,7 @@ def test_the_command_line_records_the_weights_and_exits_2_on_a_mismatch(tmp_path
     path, out = tmp_path / "a,b.pt", tmp_path / "rows.jsonl"
     torch.save({f"layers.2.{key}": weight for key, weight in block_state().items()}, path)
     command = f"transition --source builtin --seq 6 --effort quick --weights {path} --set block=2"
-    assert run_command([*command.split(), "c_z=16", "--out", str(out)]) == 0
+    assert run_command([*command.split(), "c_z=16", "--variant", "torch", "--out", str(out)]) == 0
     (row,) = layerprof.load(out)
     assert row.options == {"weights": str(path), "block": 2, "c_z": 16}
     capsys.readouterr()

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -69,3 +70,35 @@ def test_a_refusal_changes_nothing(stack, variant, cause, monkeypatch):
     with pytest.raises(layerprof.UsageError, match=cause):
         layerprof.accelerate(stack, variant)
     assert attributes(stack) == before
+
+
+def test_where_fused_cannot_run_a_module_keeps_boltzs_own_kernels(stack, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    layerprof.accelerate(stack)
+    called = []
+    monkeypatch.setattr(
+        "boltz.model.layers.triangular_mult.kernel_triangular_mult",
+        lambda x, **_: called.append("mul") or x,
+    )
+    monkeypatch.setattr(
+        "boltz.model.layers.triangular_attention.primitives.kernel_triangular_attn",
+        lambda q, *_, **__: called.append("attn") or q,
+    )
+    outputs(stack)
+    assert not called
+    outputs(partial(stack, use_kernels=True))
+    assert called == ["mul", "mul", "attn", "attn"] * 2
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+def test_a_block_in_fairscales_checkpoint_is_still_recomputed(stack, wrapped_first, monkeypatch):
+    wrap = pytest.importorskip("fairscale.nn.checkpoint").checkpoint_wrapper
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    block, calls = stack.layers[0].train(), []
+    steps = [wrap, layerprof.accelerate]
+    for step in steps if wrapped_first else steps[::-1]:
+        step(block)
+    monkeypatch.undo()
+    block.transition_z.register_forward_hook(lambda *_: calls.append(None))
+    sum(output.sum() for output in outputs(block)).backward()
+    assert len(calls) == 2

@@ -7,6 +7,7 @@ side by side in `projected`; the bias goes to planes of its own, one for each he
 import triton
 import triton.language as tl
 
+from layerprof.kernels.programs.masks import store_key_mask
 from layerprof.kernels.programs.norms import lift, lift_backward
 from layerprof.kernels.programs.pair_tiles import (
     from_the_end,
@@ -39,7 +40,7 @@ def _bias_weight(weights, WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.co
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_project(
-    z, eps, weights, projected, bias, bias_scale, lifted, factors,
+    z, eps, weights, projected, bias, bias_scale, lifted, factors, mask, additive, spans,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
     POSITIONS: tl.constexpr, STEP: tl.constexpr,
@@ -52,6 +53,10 @@ def layerprof_project(
     for start in range(0, 3 * INNER, STEP):
         outputs = start + tl.arange(0, STEP)
         store_columns(projected, own, 3 * INNER, outputs, project(x, weights, outputs, WIDTH))
+    # The first programs also ready the mask, which saves a launch.
+    for line in range(tl.program_id(0), count // n, tl.num_programs(0)):
+        keys = mask + line // n * n * n + line % n * row_step
+        store_key_mask(keys, column_step, additive, spans, tl.cast(line, tl.int64), n, n_padded)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)

@@ -17,7 +17,6 @@ from layerprof.kernels.programs.core_tiles import (
     scores,
     store,
 )
-from layerprof.kernels.programs.pair_tiles import from_the_end
 
 
 @triton.jit
@@ -38,7 +37,7 @@ def layerprof_attention_keys_backward(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(ROWS == 1)
-    item, row, head, first_key = place(from_the_end(), n, HEADS, KEYS, 1)
+    item, row, head, first_key = place(HEADS, KEYS, 1, FROM_END=True)
     line, keys = line_of(item, row, n), first_key + tl.arange(0, KEYS)
     ks, vs = load(k, strides, line, head, keys, n, D), load(v, strides, line, head, keys, n, D)
     dk, dv = tl.zeros((KEYS, D), tl.float32), tl.zeros((KEYS, D), tl.float32)
@@ -122,7 +121,7 @@ def layerprof_attention_queries_backward(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Also adds to `d_bias`, atomically, unless that is None."""
-    item, row, head, start = place(tl.program_id(0), n, HEADS, QUERIES, ROWS)
+    item, row, head, start = place(HEADS, QUERIES, ROWS)
     queries = start + tl.arange(0, QUERIES)
     where = item, row, head, HEADS, n, n_padded, queries
     of_rows, dqs = (), ()
@@ -136,10 +135,11 @@ def layerprof_attention_queries_backward(
         dqs, of_rows, k, v, strides, bias, additive, d_bias, where, 0, unmasked, to_base_2,
         D, KEYS, ROWS, PREFETCH, False,
     )  # fmt: skip
-    dqs = _accumulate(
-        dqs, of_rows, k, v, strides, bias, additive, d_bias, where, unmasked, end, to_base_2,
-        D, KEYS, ROWS, PREFETCH, True,
-    )  # fmt: skip
+    if unmasked < end:  # even a loop of no steps would fill its pipeline
+        dqs = _accumulate(
+            dqs, of_rows, k, v, strides, bias, additive, d_bias, where, unmasked, end, to_base_2,
+            D, KEYS, ROWS, PREFETCH, True,
+        )  # fmt: skip
     for r in tl.static_range(ROWS):
         if row + r < n:
             store(d_q, d_strides, line_of(item, row + r, n), head, queries, n, dqs[r] * scale)
@@ -173,7 +173,7 @@ def layerprof_attention_deltas(
     out, d_out, strides, deltas, n, n_padded,
     HEADS: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    item, row, head, start = place(tl.program_id(0), n, HEADS, QUERIES, 1)
+    item, row, head, start = place(HEADS, QUERIES, 1)
     line, queries = line_of(item, row, n), start + tl.arange(0, QUERIES)
     outs = load(out, strides, line, head, queries, n, D).to(tl.float32)
     d_outs = load(d_out, strides, line, head, queries, n, D).to(tl.float32)

@@ -13,7 +13,6 @@ from layerprof.kernels.programs.core_tiles import (
     scores,
     store,
 )
-from layerprof.kernels.programs.pair_tiles import from_the_end
 
 
 @triton.jit
@@ -48,7 +47,7 @@ def layerprof_attention_forward(
     HEADS: tl.constexpr, D: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
-    item, row, head, start = place(from_the_end(), n, HEADS, QUERIES, ROWS)
+    item, row, head, start = place(HEADS, QUERIES, ROWS, FROM_END=True)
     queries = start + tl.arange(0, QUERIES)
     qs, softmaxes = (), ()
     for r in tl.static_range(ROWS):
@@ -62,10 +61,11 @@ def layerprof_attention_forward(
         softmaxes, qs, k, v, strides, bias, additive, where, 0, unmasked, to_base_2,
         D, KEYS, ROWS, PREFETCH, False,
     )  # fmt: skip
-    softmaxes = _attend(
-        softmaxes, qs, k, v, strides, bias, additive, where, unmasked, end, to_base_2,
-        D, KEYS, ROWS, PREFETCH, True,
-    )  # fmt: skip
+    if unmasked < end:  # even a loop of no steps would fill its pipeline
+        softmaxes = _attend(
+            softmaxes, qs, k, v, strides, bias, additive, where, unmasked, end, to_base_2,
+            D, KEYS, ROWS, PREFETCH, True,
+        )  # fmt: skip
     for r in tl.static_range(ROWS):
         line = line_of(item, row + r, n)
         highest, total, weighted = softmaxes[r]
@@ -73,7 +73,7 @@ def layerprof_attention_forward(
         has_keys = total != 0
         total = tl.where(has_keys, total, 1.0)
         store(out, out_strides, line, head, queries, n, weighted * (1 / total)[:, None])
-        log_total = tl.where(has_keys, highest + tl.log2(total), float("inf"))
-        tl.store(
-            per_query(log_totals, line, head, HEADS, n_padded, queries), log_total, queries < n
-        )
+        if log_totals is not None:
+            log_total = tl.where(has_keys, highest + tl.log2(total), float("inf"))
+            pointers = per_query(log_totals, line, head, HEADS, n_padded, queries)
+            tl.store(pointers, log_total, queries < n)

@@ -10,11 +10,20 @@ import triton.language as tl
 
 
 @triton.jit
-def place(program, n, heads, TILE: tl.constexpr, ROWS: tl.constexpr):
-    """A program's batch item, first row, head and first position. Tiles vary fastest."""
-    tiles, groups = tl.cdiv(n, TILE), tl.cdiv(n, ROWS)
-    group = program // (tiles * heads)
-    return group // groups, group % groups * ROWS, program // tiles % heads, program % tiles * TILE
+def place(
+    HEADS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, FROM_END: tl.constexpr = False
+):
+    """This program's batch item, first row, head and first position.
+
+    A kernel that goes `FROM_END` starts on the rows that the one before it left in L2.
+    """
+    group = tl.num_programs(1) - 1 - tl.program_id(1) if FROM_END else tl.program_id(1)
+    return (
+        tl.program_id(2),
+        group * ROWS,
+        tl.program_id(0) % HEADS,
+        tl.program_id(0) // HEADS * TILE,
+    )
 
 
 @triton.jit
@@ -55,8 +64,13 @@ def per_query(statistics, line, head, heads, n_padded, queries):
 @triton.jit
 def key_range(spans, item, row, n, KEYS: tl.constexpr, ROWS: tl.constexpr):
     """Where the tiles that need no mask end, and where the keys do, for a group of rows."""
-    span = spans + 2 * line_of(item, row + tl.arange(0, ROWS), n)
-    return tl.min(tl.load(span)) // KEYS * KEYS, tl.max(tl.load(span + 1))
+    # Row by row: after a reduction ptxas takes the loops for divergent, and serializes products.
+    first_masked, end = n, 0
+    for r in tl.static_range(ROWS):
+        span = spans + 2 * line_of(item, row + r, n)
+        first_masked = tl.minimum(first_masked, tl.load(span))
+        end = tl.maximum(end, tl.load(span + 1))
+    return first_masked // KEYS * KEYS, end
 
 
 @triton.jit

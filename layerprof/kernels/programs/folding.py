@@ -11,23 +11,38 @@ from layerprof.kernels.programs.norms import LIFT, per_channel, store_norm_share
 from layerprof.kernels.programs.pair_tiles import (
     channels_of,
     load_columns,
-    load_rows,
     load_whole,
     locate_rows,
+    store_columns,
     store_rows,
 )
 
 
 @triton.jit
+def _keeping_sums(w, like, WIDTH: tl.constexpr):
+    """Rounded, with what each row's sum lost given to its small values, which round finely.
+
+    That loss would be a bias, the same at every position, and would grow through a deep stack.
+    """
+    is_channel = (channels_of(WIDTH) < WIDTH)[None, :]
+    w = tl.where(is_channel, w, 0.0)
+    rounded = w.to(like.dtype.element_ty).to(tl.float32)
+    is_small = is_channel & (tl.abs(w) < tl.sum(tl.abs(w), 1)[:, None] * (0.3 / WIDTH))
+    lost = tl.sum(w - rounded, 1) / tl.maximum(1.0, tl.sum(is_small.to(tl.float32), 1))
+    return tl.where(is_small, rounded + lost[:, None], rounded)
+
+
+@triton.jit
 def _fold(weight, norm, folded, plain, ROWS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
     tile = locate_rows(tl.program_id(0), ROWS, TILE)
-    w = load_rows(weight, tile, WIDTH).to(tl.float32)
+    w = load_whole(weight, tile, WIDTH).to(tl.float32)
     with_norm = w
     if len(norm):
         gain, bias = per_channel(norm[0], WIDTH), per_channel(norm[1], WIDTH)
         with_norm = w * gain + tl.sum(w * (bias / LIFT - gain), 1)[:, None] * (1 / WIDTH)
-    store_rows(folded, tile, WIDTH, with_norm)
-    store_rows(plain, tile, WIDTH, w)
+        with_norm = _keeping_sums(with_norm, folded, WIDTH)
+    store_columns(folded, tile, WIDTH, channels_of(WIDTH), with_norm)
+    store_columns(plain, tile, WIDTH, channels_of(WIDTH), w)
 
 
 @triton.jit
@@ -54,8 +69,9 @@ def _share(
     outputs = tile_number * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE, triton.next_power_of_2(WIDTH)), tl.float32)
     # In turns, so that programs which read the same positions do so at the same time.
-    for step in range(tl.program_id(1), tl.cdiv(count, STEP), tl.num_programs(1)):
-        tile = locate_rows(tl.cast(step, tl.int32), count, STEP)
+    steps = tl.maximum(1, tl.cdiv(tl.cdiv(count, STEP) - tl.program_id(1), tl.num_programs(1)))
+    for step in range(steps):  # at least one, or ptxas serializes the products
+        tile = locate_rows(tl.program_id(1) + step * tl.num_programs(1), count, STEP)
         by_output = load_columns(factors[0], tile, STRIDE, outputs)
         total = tl.dot(tl.trans(by_output), load_whole(factors[1], tile, WIDTH), total)
     share, rows = first_share + tl.program_id(1), (outputs, outputs < ROWS)

@@ -16,15 +16,19 @@ def _add(shares, count, out, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, COL
     tl.store(out + columns, tl.sum(total, 0), columns < SIZE)
 
 
-@triton.jit(do_not_specialize=["counts"])
+@triton.jit
 def layerprof_sums(
-    shares, counts, out,
+    shares, odd_counts, out,
     STARTS: tl.constexpr, STRIDES: tl.constexpr, COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """The sum over the rows of shares[i] goes to STARTS[i], by the programs from PROGRAMS[i] on."""
+    """The sum over the rows of shares[i] goes to STARTS[i], by the programs from PROGRAMS[i] on.
+
+    Each count of rows comes doubled plus one: within a tuple, Triton would compile again for
+    counts of 1 and for multiples of 16.
+    """
     for i in tl.static_range(len(shares)):
         if (tl.program_id(0) >= PROGRAMS[i]) & (tl.program_id(0) < PROGRAMS[i + 1]):
             _add(
-                shares[i], counts[i], out + STARTS[i], tl.program_id(0) - PROGRAMS[i],
+                shares[i], odd_counts[i] // 2, out + STARTS[i], tl.program_id(0) - PROGRAMS[i],
                 STARTS[i + 1] - STARTS[i], STRIDES[i], COLUMNS[i],
             )  # fmt: skip
