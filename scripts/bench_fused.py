@@ -8,8 +8,9 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from targets import Targets
 
@@ -83,10 +84,19 @@ def memory(options):
         hold("memory", key, {n: ratio for n, ratio in ratios.items() if n >= 384}, 2)
 
 
-def launches(options):
-    rows = run("launches", "pairformer", options, ["cueq"], seq=[128, 256], effort="careful")
-    for key, ratios in gains(rows, "step_ms").items():
-        hold("step time", key, ratios, 3)
+def launches(_):
+    """The host's speed drifts, so this takes the median of several runs' paired speed-ups."""
+    from layerprof.layers.building import build_workload
+    from layerprof.spec.case import Case
+
+    for mode, seq in product(("infer", "train"), (128, 256)):
+        workload = build_workload(Case(layer="pairformer", source="boltz", seq=seq), "cuda")
+        flags = {"variant": ["cueq", "fused"], "mode": mode, "no_check": True}
+        runs = [layerprof.measure(workload, seed=n, **flags) for n in range(5)]
+        theirs, ours = (median(row.step_ms for row in rows) for rows in zip(*runs, strict=True))
+        gain = median(rows[1].speedup for rows in runs)
+        finding = f"step time {mode} N={seq}: {gain:.2f}x cueq (3); {ours:.2f} and {theirs:.2f} ms"
+        targets.hold(gain >= 3, finding)
 
 
 def bf16(options):
@@ -105,7 +115,7 @@ def first_call(_):
     targets.hold(seconds <= 20, f"a block's first training step, compiling: {seconds:.1f} s (20)")
 
 
-SECTIONS = {f.__name__: f for f in (core, module, block, memory, launches, bf16, first_call)}
+SECTIONS = {f.__name__: f for f in (core, module, block, memory, bf16, first_call, launches)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -25,7 +25,7 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     out, count = call.new_output(x, tensors[1]), x.numel() // width
     norm = call.new_norm_records(x, count, call.dtype)
     over_positions(
-        transitions.layerprof_transition, count, width, x, call.eps, folded, call.if_residual(x),
+        transitions.layerprof_transition, count, width, x, call.eps, folded, call.residual,
         out, *norm, count, width, units, columns=units,
     )  # fmt: skip
     return out, folded, *norm

@@ -79,7 +79,7 @@ def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     out = call.new_output(z, tensors[1])
     shape.launch(
         tail.layerprof_gate, z, call.eps, folded, attended, call.draws, call.rate,
-        call.if_residual(z), out,
+        call.residual, out,
     )  # fmt: skip
     return out, folded, *norm, projected, attended, bias, log_totals, *keys
 

@@ -46,7 +46,7 @@ def layerprof_project(
     POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH, own, lifted, factors)
+    x = lift(load_rows(z, in_z, WIDTH, ONCE=True), eps, weights, WIDTH, own, lifted, factors)
     biases = tl.dot(x, tl.trans(_bias_weight(weights, WIDTH, INNER, HEADS))) * bias_scale
     pointers, valid = _bias_cells(bias, own, lines, columns, n, n_padded, HEADS)
     tl.store(pointers, biases.to(x.dtype), valid)

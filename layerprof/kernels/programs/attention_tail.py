@@ -18,7 +18,7 @@ from layerprof.kernels.programs.pair_tiles import (
     store_rows,
 )
 from layerprof.kernels.programs.projections import project, sigmoid, weight_columns
-from layerprof.kernels.programs.residuals import dropout_factors, store_update
+from layerprof.kernels.programs.residuals import dropout_factors, start_of_sum
 
 
 @triton.jit
@@ -34,20 +34,20 @@ def _operands(
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_gate(
-    z, eps, weights, attended, draws, rate, residual, out,
+    z, eps, weights, attended, draws, rate, RESIDUAL: tl.constexpr, out,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
     POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     own, in_z, lines, _ = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
-    update = tl.zeros(x.shape, tl.float32)
+    raw = load_rows(z, in_z, WIDTH, ONCE=True)
+    x, total = lift(raw, eps, weights, WIDTH), start_of_sum(raw, RESIDUAL)
+    kept = dropout_factors(draws, rate, lines, own)
     for start in range(0, INNER, STEP):
         inner = start + tl.arange(0, STEP)
         values, gate, w = _operands(x, attended, own, weights, inner, WIDTH, INNER, HEADS)
-        update = tl.dot((values * gate).to(w.dtype), tl.trans(w), update)
-    update *= dropout_factors(draws, rate, lines, own)
-    store_update(out, in_z, WIDTH, update, residual)
+        total = tl.dot((values * gate * kept).to(w.dtype), tl.trans(w), total)
+    store_rows(out, in_z, WIDTH, total)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)

@@ -41,7 +41,9 @@ def layerprof_edges(
 ):  # fmt: skip
     numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
     counts = _mask_factors(mask, in_z)
-    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH, all_of(numbers), lifted, factors)
+    x = lift(
+        load_rows(z, in_z, WIDTH, ONCE=True), eps, weights, WIDTH, all_of(numbers), lifted, factors
+    )
     for start in range(0, 2 * WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         values, logits = project_pair(x, weights, paired(start, STEP, 2 * WIDTH), WIDTH)

@@ -43,7 +43,8 @@ def layerprof_triangles(
 ):  # fmt: skip
     numbers, in_z, lines = locate_in_planes(from_the_end(), n, side, POSITIONS)
     pointers, valid = _cells(product, numbers, count, WIDTH)
-    y, kept = tl.load(pointers, valid, other=0.0), dropout_factors(draws, rate, lines, in_z)
+    y = tl.load(pointers, valid, other=0.0, eviction_policy="evict_first")
+    kept = dropout_factors(draws, rate, lines, in_z)
     x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
     # A product with the identity is the cheapest way to give each thread a position's channels.
     own = tl.arange(0, POSITIONS)

@@ -109,9 +109,12 @@ def _cells_in_strips(matrix, tile, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def load_rows(matrix, tile, WIDTH: tl.constexpr, STRIDE: tl.constexpr = None):
+def load_rows(
+    matrix, tile, WIDTH: tl.constexpr, STRIDE: tl.constexpr = None, ONCE: tl.constexpr = False
+):
+    """What is read only `ONCE` gives way in L2 to what the next kernel will read."""
     pointers, valid = _cells_in_strips(matrix, tile, WIDTH, WIDTH if STRIDE is None else STRIDE)
-    strips = tl.load(pointers, valid, other=0.0)
+    strips = tl.load(pointers, valid, other=0.0, eviction_policy="evict_first" if ONCE else "")
     return tl.reshape(strips, strips.shape[0], triton.next_power_of_2(WIDTH))
 
 

@@ -19,9 +19,15 @@ def dropout_factors(draws, rate, lines, tile):
 
 
 @triton.jit
+def start_of_sum(z, RESIDUAL: tl.constexpr):
+    """A sum of products that starts from z saves reading z again."""
+    return z.to(tl.float32) if RESIDUAL else tl.zeros(z.shape, tl.float32)
+
+
+@triton.jit
 def store_update(out, tile, WIDTH: tl.constexpr, update, residual, start=0):
     """`update` has whole rows, or the columns from `start` on."""
     COLUMNS: tl.constexpr = WIDTH if update.shape[1] > WIDTH else update.shape[1]
     if residual is not None:
-        update += load_rows(residual + start, tile, COLUMNS, WIDTH)
+        update += load_rows(residual + start, tile, COLUMNS, WIDTH, ONCE=True)
     store_rows(out + start, tile, COLUMNS, update, WIDTH)

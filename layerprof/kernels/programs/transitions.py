@@ -25,7 +25,7 @@ from layerprof.kernels.programs.projections import (
     swiglu_backward,
     weight_columns,
 )
-from layerprof.kernels.programs.residuals import store_update
+from layerprof.kernels.programs.residuals import start_of_sum, store_update
 
 
 @triton.jit
@@ -35,17 +35,17 @@ def _out_weight(weights, units, WIDTH: tl.constexpr, HIDDEN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def layerprof_transition(
-    z, eps, weights, residual, out, lifted, factors, count,
+    z, eps, weights, RESIDUAL: tl.constexpr, out, lifted, factors, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     tile = locate_rows(tl.program_id(0), count, POSITIONS)
-    x = lift(load_rows(z, tile, WIDTH), eps, weights, WIDTH, tile, lifted, factors)
-    update = tl.zeros(x.shape, tl.float32)
+    raw = load_rows(z, tile, WIDTH, ONCE=True)
+    x, total = lift(raw, eps, weights, WIDTH, tile, lifted, factors), start_of_sum(raw, RESIDUAL)
     for start in range(0, HIDDEN, STEP):
         logits, values = project_pair(x, weights, paired(start, STEP, HIDDEN), WIDTH)
         w = _out_weight(weights, start + tl.arange(0, STEP), WIDTH, HIDDEN)
-        update = tl.dot(swiglu(logits, values).to(x.dtype), tl.trans(w), update)
-    store_update(out, tile, WIDTH, update, residual)
+        total = tl.dot(swiglu(logits, values).to(x.dtype), tl.trans(w), total)
+    store_rows(out, tile, WIDTH, total)
 
 
 @triton.jit(do_not_specialize=["count"])
