@@ -106,9 +106,8 @@ class Checker:
             sample = _sample(tensors[0].detach())
             for carried in tensors_in(inputs)[:1]:
                 if carried.shape == tensors[0].shape and bench is self._bench:
-                    # A fused sub-layer may have added the residual itself.
-                    update = sample.float() - _sample(carried.detach())
-                    sample = self._judge.nearest((SUB_LAYER, layer.path), sample, update)
+                    stream = _sample(carried.detach())
+                    sample = self._judge.update_in((SUB_LAYER, layer.path), sample, stream)
             samples[layer.path] = tensors[0].shape, sample
 
         step = Step.of(function, bench)

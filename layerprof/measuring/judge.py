@@ -106,13 +106,20 @@ class Judge:
             scales[name] = _norm(self._reference[name], self._masks.get(name)).item() or roots[name]
         return scales
 
-    def nearest(self, name: Name, first: Tensor, second: Tensor) -> Tensor:
-        """Whichever is nearer the reference's value; chosen on the device, without waiting."""
+    def update_in(self, name: Name, output: Tensor, stream: Tensor) -> Tensor:
+        """A sub-layer's output, less the stream if it has added the residual itself.
+
+        Plain PyTorch rounds that sum too, but outside the sub-layer. So whatever one rounding of
+        the sum explains is not counted. The choice is made on the device, without waiting.
+        """
         expected = self._reference.get(name)
-        if expected is None or expected.shape != first.shape:
-            return first
-        far, near = (_norm(value - expected, self._masks.get(name)) for value in (first, second))
-        return torch.where(near < far, second, first)
+        if expected is None or expected.shape != output.shape:
+            return output
+        total = _real(output)
+        rounding = total.abs().log2().floor().exp2() * (torch.finfo(output.dtype).eps / 2)
+        update = expected.clamp(total - stream - rounding, total - stream + rounding)
+        far, near = (_norm(value - expected, self._masks.get(name)) for value in (output, update))
+        return torch.where(near < far, update, output)
 
     def errors(self, values: Values) -> Errors:
         names, numbers = [], []

@@ -207,3 +207,26 @@ def test_torchscript_runs_beside_its_original(x):
     module = Residual()
     variants = {"plain": module, "script": torch.jit.script(module)}
     assert statuses(variants, x, precision="fp32") == {"plain": "ok", "script": "ok"}
+
+
+class Joined(nn.Module):
+    """A small update on a stream. Given a `factor`, the sub-layer adds the residual itself."""
+
+    class Update(nn.Linear):
+        def forward(self, x, factor=None):
+            update = 0.1 * super().forward(x)
+            return update if factor is None else x + factor * update
+
+    def __init__(self, update, factor=None):
+        super().__init__()
+        self.update, self.factor = update, factor
+
+    def forward(self, x):
+        return x + self.update(x) if self.factor is None else self.update(x, self.factor)
+
+
+def test_a_sub_layer_that_adds_its_residual_is_not_blamed_for_rounding_the_stream(x):
+    update = layerprof.randomize(Joined.Update(64, 64), seed=1)
+    variants = {"plain": Joined(update), "same": Joined(update, 1), "off": Joined(update, 1.03)}
+    found = statuses(variants, x, mode="infer", precision="bf16")
+    assert found == {"plain": "ok", "same": "ok", "off": "inaccurate"}
