@@ -23,7 +23,10 @@ PERFORMS: dict[str, Callable[[nn.Module], bool]] = {
     ),
     "mul": lambda m: _has(m, "norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out"),
     "bias": lambda m: _has(m, "pre_norm_s", "attention") and hasattr(m.attention, "proj_z"),
-    "transition": lambda m: _has(m, "norm", "fc1", "fc2", "fc3"),
+    # Any MLP may have these names, so its class must say what it is.
+    "transition": lambda m: (
+        "Transition" in type(m).__name__ and _has(m, "norm", "fc1", "fc2", "fc3")
+    ),
 }
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from layerprof.backends import plain
 from layerprof.backends.fused import INTERPRETED
@@ -37,6 +37,11 @@ def _is_pair(z: Tensor) -> bool:
     shape = z.shape
     is_square = len(shape) == 4 and shape[1] == shape[2]
     return is_square and _has_pair_width(z) and shape[0] * padded(shape[1]) ** 2 < 2**31
+
+
+def _are_bare(*layers: Any) -> bool:
+    """The kernels read only a layer's weight, and would miss a bias or an adapter around it."""
+    return all(isinstance(layer, nn.Linear) and layer.bias is None for layer in layers)
 
 
 def _pair_call(
@@ -75,8 +80,8 @@ def attention(
 ) -> Tensor:
     mha, norm = module.mha, module.layer_norm
     call, gate = _pair_call(x, mask, norm.eps, dropout, not module.starting), mha.linear_g
-    if call and gate is not None and triangle_attention.supports(gate.out_features, mha.no_heads):
-        layers = mha.linear_q, mha.linear_k, mha.linear_v, gate, module.linear, mha.linear_o
+    layers = mha.linear_q, mha.linear_k, mha.linear_v, gate, module.linear, mha.linear_o
+    if call and _are_bare(*layers) and triangle_attention.supports(gate.out_features, mha.no_heads):
         tensors = [x, norm.weight, norm.bias, *[layer.weight for layer in layers]]
         return triangle_attention.triangle_attention(tensors, call)
     update = type(module).forward(module, x, mask, chunk_size, use_kernels)
@@ -93,11 +98,10 @@ def multiplication(
 ) -> Tensor:
     first, last = module.norm_in, module.norm_out
     call = _pair_call(x, mask, first.eps, dropout, not plain.is_outgoing(module))
-    if call and first.eps == last.eps:
-        tensors = [
-            x, first.weight, first.bias, module.p_in.weight, module.g_in.weight,
-            module.g_out.weight, last.weight, last.bias, module.p_out.weight,
-        ]  # fmt: skip
+    layers = module.p_in, module.g_in, module.g_out, module.p_out
+    if call and _are_bare(*layers) and first.eps == last.eps:
+        *front, out = [layer.weight for layer in layers]
+        tensors = [x, first.weight, first.bias, *front, last.weight, last.bias, out]
         return triangle_multiplication(tensors, call)
     return _joined(x, type(module).forward(module, x, mask, use_kernels), dropout, first)
 
@@ -106,8 +110,9 @@ def transition(
     module: Any, x: Tensor, chunk_size: int | None = None, *, residual: bool = False
 ) -> Tensor:
     norm, layers, dtype = module.norm, (module.fc1, module.fc2, module.fc3), compute_dtype(x)
-    width, hidden = layers[2].out_features, layers[2].in_features
-    if width == x.shape[-1] and hidden % 16 == 0 and dtype in _FLOATS and _can_launch(x):
+    width, out = x.shape[-1], layers[2]
+    fits = _are_bare(*layers) and out.out_features == width and out.in_features % 16 == 0
+    if fits and dtype in _FLOATS and _can_launch(x):
         tensors = [x, norm.weight, norm.bias, *[layer.weight for layer in layers]]
         call = Call(None, None, dtype, norm.eps, x.dtype, residual)
         if x.ndim <= 3 and width <= MOST_WIDTH:
@@ -125,11 +130,12 @@ def single_attention(
     pair_norm, pair_projection, *_ = module.proj_z
     gain, query = norm.weight, module.proj_q
     fits = _is_pair(z) and z.shape[:2] == s.shape[:2] == mask.shape and norm.eps == pair_norm.eps
-    sizes = s.shape[-1], module.num_heads
-    if fits and gain.dtype in _FLOATS and pair_bias_attention.supports(*sizes) and _can_launch(z):
+    fits = fits and pair_bias_attention.supports(s.shape[-1], module.num_heads)
+    layers = module.proj_k, module.proj_v, module.proj_g, module.proj_o
+    is_bare = isinstance(query, nn.Linear) and _are_bare(*layers, pair_projection)
+    if fits and is_bare and gain.dtype in _FLOATS and _can_launch(z):
         tensors = [
-            s, z, query.weight, module.proj_k.weight, module.proj_v.weight, module.proj_g.weight,
-            module.proj_o.weight, gain, norm.bias, query.bias,
+            s, z, query.weight, *[layer.weight for layer in layers], gain, norm.bias, query.bias,
             pair_norm.weight, pair_norm.bias, pair_projection.weight,
         ]  # fmt: skip
         call = Call(mask, None, gain.dtype, norm.eps, s.dtype, residual)

@@ -47,9 +47,8 @@ class Call(NamedTuple):
         """For what a LayerNorm keeps: its values, and the factor that each row was scaled by."""
         if not self.keeps:
             return None, None
-        return x.new_empty((count, x.shape[-1]), dtype=dtype), x.new_empty(
-            count, dtype=torch.float32
-        )
+        values = x.new_empty((count, x.shape[-1]), dtype=dtype)
+        return values, x.new_empty(count, dtype=torch.float32)
 
 
 _CALL_SCHEMA = (

@@ -102,3 +102,42 @@ def test_a_block_in_fairscales_checkpoint_is_still_recomputed(stack, wrapped_fir
     block.transition_z.register_forward_hook(lambda *_: calls.append(None))
     sum(output.sum() for output in outputs(block)).backward()
     assert len(calls) == 2
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight = base, base.weight
+
+    def forward(self, x):
+        return 2 * self.base(x)
+
+
+def biased(layer):
+    return torch.nn.Linear(layer.in_features, layer.out_features)
+
+
+@pytest.mark.parametrize("change", [Adapted, biased])
+def test_fused_leaves_alone_a_layer_that_is_more_than_its_weight(stack, change, monkeypatch):
+    pytest.importorskip("triton")
+    block = stack.layers[0]
+    del stack.layers[1]
+    for part in block.children():
+        for name in {"p_in", "linear", "fc1", "proj_k"} & dict(part.named_children()).keys():
+            setattr(part, name, change(getattr(part, name)))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = outputs(stack)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        layerprof.accelerate(stack)
+    monkeypatch.setattr("layerprof.backends.fused_modules._can_launch", lambda _: True)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(outputs(stack), expected, rtol=0.05, atol=0.05)
+
+
+def test_another_mlp_with_the_same_names_is_not_a_transition():
+    mlp = torch.nn.ModuleDict(
+        {name: torch.nn.Linear(8, 8) for name in ("norm", "fc1", "fc2", "fc3")}
+    )
+    with pytest.raises(layerprof.UsageError, match="no module with Boltz's parameter names"):
+        layerprof.accelerate(mlp)
