@@ -52,7 +52,7 @@ class FitFlags:
     memory: str | None = None
     """The card's size, as in 24GiB. Default: all of this card."""
     variant: list[str] | None = None
-    """See `layerprof list`. Default: torch cueq-attn cueq-mul cueq."""
+    """See `layerprof list`. Default: torch cueq-attn cueq-mul cueq fused."""
     mode: list[str] | None = None
     """train (the default), infer, or both."""
     precision: list[str] | None = None

@@ -8,7 +8,7 @@ class Flags:
     seq: list[str] | None = None
     """Token counts. Default: 128 256 384 512 768 on a GPU, 64 128 on a CPU."""
     variant: list[str] | None = None
-    """See `layerprof list`. The first is the baseline. Default: torch cueq-attn cueq-mul cueq."""
+    """See `layerprof list`. The first is the baseline. Default: the layer's own."""
     mode: list[str] | None = None
     """train (forward and backward; the default) or infer."""
     precision: list[str] | None = None
