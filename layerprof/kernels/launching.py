@@ -40,7 +40,8 @@ def _take(step: Step) -> None:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    _take(Step(kernel, arguments, grid, options))
+    # The tiles were tuned with fused multiply-adds, which Triton 3.10 makes optional.
+    _take(Step(kernel, arguments, grid, options | {"enable_fp_fusion": True}))
 
 
 def perform(function: Callable[..., object], *arguments: Any) -> None:

@@ -4,12 +4,13 @@ At short lengths the host decides a step's time. A replay only allocates buffers
 kernels that are compiled already, on addresses. Each buffer lives from its first use to its last.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from layerprof.kernels.launching import Step, recording
 
@@ -34,23 +35,15 @@ def _is_group(argument: object) -> bool:
     return type(argument) is tuple and any(isinstance(item, Tensor) for item in argument)
 
 
-def _tensors_in(step: Step) -> Iterator[Tensor]:
-    for argument in step.arguments:
-        items = argument if _is_group(argument) else [argument]
-        yield from (item for item in items if isinstance(item, Tensor))
-
-
 def _on_tensors(step: Step, view: Callable[[Tensor], _View]) -> Replay:
-    def mapped(function: Callable[[Any], Any], kind: type, items: Sequence[Any]) -> list[Any]:
-        return [
-            function(item) if isinstance(item, kind)
-            else tuple(mapped(function, kind, item)) if type(item) is tuple
-            else item
-            for item in items
-        ]  # fmt: skip
+    leaves, nesting = tree_flatten(step.arguments)
+    views = [view(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-    views = mapped(view, Tensor, step.arguments)
-    return lambda buffers, *_: step.run(*mapped(lambda view: view.of(buffers), _View, views))
+    def replay(buffers: list[Any], _: list[int], __: int) -> None:
+        found = [leaf.of(buffers) if isinstance(leaf, _View) else leaf for leaf in views]
+        step.run(*tree_unflatten(found, nesting))
+
+    return replay
 
 
 def _on_addresses(step: Step, view: Callable[[Tensor], _View], device: torch.device) -> Replay:
@@ -58,7 +51,7 @@ def _on_addresses(step: Step, view: Callable[[Tensor], _View], device: torch.dev
     with torch.cuda.device(device):
         compiled = kernel.run(*step.arguments, grid=step.grid, warmup=True, **step.options)
         launcher = compiled.run  # which also loads it
-    grid, loaded = (*step.grid, 1, 1)[:3], (compiled.function, compiled.packed_metadata)
+    grid = (*step.grid, 1, 1)[:3]
     fixed = [*step.arguments, *(step.options[name] for name in kernel.arg_names[len(given) :])]
     singles = [(i, *view(tensor).place()) for i, tensor in given if isinstance(tensor, Tensor)]
     groups = [(i, [view(t).place() for t in group]) for i, group in given if _is_group(group)]
@@ -69,6 +62,8 @@ def _on_addresses(step: Step, view: Callable[[Tensor], _View], device: torch.dev
             values[index] = addresses[slot] + offset
         for index, places in groups:
             values[index] = tuple([addresses[slot] + offset for slot, offset in places])
+        # Through `compiled`, because Triton unloads a kernel that nothing refers to.
+        loaded = compiled.function, compiled.packed_metadata
         launcher(*grid, stream, *loaded, None, None, None, *values)  # without Triton's hooks
 
     return replay
@@ -90,7 +85,7 @@ class Plan:
         starting: list[list[Any]] = [[] for _ in steps]
         last_uses = {}
         for number, step in enumerate(steps):
-            for tensor in _tensors_in(step):
+            for tensor in filter(torch.is_tensor, tree_leaves(step.arguments)):
                 if (storage := _storage(tensor)) not in slots:
                     slots[storage] = len(slots)
                     flat = tensor.untyped_storage().nbytes() // tensor.itemsize
