@@ -3,6 +3,7 @@
 Given `dropout`, or `residual`, each returns its input plus the update.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,11 @@ from layerprof.kernels.triangle_multiplication import triangle_multiplication
 
 _HALVES = torch.bfloat16, torch.float16
 _FLOATS = *_HALVES, torch.float32
+_PLAIN_LAYERS_FROM = (
+    "torch.nn.modules.linear",
+    "torch.nn.modules.normalization",
+    "boltz.model.layers.triangular_attention.primitives",
+)
 
 
 def _can_launch(x: Tensor) -> bool:
@@ -39,9 +45,17 @@ def _is_pair(z: Tensor) -> bool:
     return is_square and _has_pair_width(z) and shape[0] * padded(shape[1]) ** 2 < 2**31
 
 
-def _are_bare(*layers: Any) -> bool:
-    """The kernels read only a layer's weight, and would miss a bias or an adapter around it."""
-    return all(isinstance(layer, nn.Linear) and layer.bias is None for layer in layers)
+def _are_plain(unbiased: Sequence[Any], biased: Sequence[Any]) -> bool:
+    """The kernels read only the parameters that Boltz has, and would miss an adapter's."""
+    return (
+        all(type(layer).forward.__module__ in _PLAIN_LAYERS_FROM for layer in (*unbiased, *biased))
+        and all(isinstance(layer, nn.Linear) and layer.bias is None for layer in unbiased)
+        and all(getattr(layer, "bias", None) is not None for layer in biased)
+    )
+
+
+def _is_learned(mask: Tensor | None) -> bool:
+    return mask is not None and mask.requires_grad and torch.is_grad_enabled()
 
 
 def _pair_call(
@@ -49,11 +63,11 @@ def _pair_call(
 ) -> Call | None:
     """None where the triangle kernels cannot run."""
     dtype = compute_dtype(z)
-    if dtype not in _HALVES or not _is_pair(z) or not _can_launch(z):
+    if dtype not in _HALVES or not _is_pair(z) or not _can_launch(z) or _is_learned(mask):
         return None
     mask = z.new_ones(()) if mask is None else mask
-    if mask.requires_grad or mask.shape != z.shape[:-1]:
-        mask = mask.detach().expand(z.shape[:-1])
+    if mask.shape != z.shape[:-1]:
+        mask = mask.expand(z.shape[:-1])
     draws, rate = dropout or (None, 0.0)
     return Call(mask, draws, dtype, eps, z.dtype, dropout is not None, float(rate), transposed)
 
@@ -81,7 +95,8 @@ def attention(
     mha, norm = module.mha, module.layer_norm
     call, gate = _pair_call(x, mask, norm.eps, dropout, not module.starting), mha.linear_g
     layers = mha.linear_q, mha.linear_k, mha.linear_v, gate, module.linear, mha.linear_o
-    if call and _are_bare(*layers) and triangle_attention.supports(gate.out_features, mha.no_heads):
+    is_plain = _are_plain(layers, [norm])
+    if call and is_plain and triangle_attention.supports(gate.out_features, mha.no_heads):
         tensors = [x, norm.weight, norm.bias, *[layer.weight for layer in layers]]
         return triangle_attention.triangle_attention(tensors, call)
     update = type(module).forward(module, x, mask, chunk_size, use_kernels)
@@ -99,7 +114,7 @@ def multiplication(
     first, last = module.norm_in, module.norm_out
     call = _pair_call(x, mask, first.eps, dropout, not plain.is_outgoing(module))
     layers = module.p_in, module.g_in, module.g_out, module.p_out
-    if call and _are_bare(*layers) and first.eps == last.eps:
+    if call and _are_plain(layers, [first, last]) and first.eps == last.eps:
         *front, out = [layer.weight for layer in layers]
         tensors = [x, first.weight, first.bias, *front, last.weight, last.bias, out]
         return triangle_multiplication(tensors, call)
@@ -111,7 +126,7 @@ def transition(
 ) -> Tensor:
     norm, layers, dtype = module.norm, (module.fc1, module.fc2, module.fc3), compute_dtype(x)
     width, out = x.shape[-1], layers[2]
-    fits = _are_bare(*layers) and out.out_features == width and out.in_features % 16 == 0
+    fits = _are_plain(layers, [norm]) and out.out_features == width and out.in_features % 16 == 0
     if fits and dtype in _FLOATS and _can_launch(x):
         tensors = [x, norm.weight, norm.bias, *[layer.weight for layer in layers]]
         call = Call(None, None, dtype, norm.eps, x.dtype, residual)
@@ -130,10 +145,10 @@ def single_attention(
     pair_norm, pair_projection, *_ = module.proj_z
     gain, query = norm.weight, module.proj_q
     fits = _is_pair(z) and z.shape[:2] == s.shape[:2] == mask.shape and norm.eps == pair_norm.eps
-    fits = fits and pair_bias_attention.supports(s.shape[-1], module.num_heads)
+    fits = fits and pair_bias_attention.supports(s.shape[-1], module.num_heads, z.shape[-1])
     layers = module.proj_k, module.proj_v, module.proj_g, module.proj_o
-    is_bare = isinstance(query, nn.Linear) and _are_bare(*layers, pair_projection)
-    if fits and is_bare and gain.dtype in _FLOATS and _can_launch(z):
+    is_plain = _are_plain([*layers, pair_projection], [query, norm, pair_norm])
+    if fits and is_plain and not _is_learned(mask) and gain.dtype in _FLOATS and _can_launch(z):
         tensors = [
             s, z, query.weight, *[layer.weight for layer in layers], gain, norm.bias, query.bias,
             pair_norm.weight, pair_norm.bias, pair_projection.weight,

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from layerprof.kernels.launching import recording
 from layerprof.kernels.plans import Plan
@@ -111,7 +110,7 @@ class Operation:
             tensors = [t.clone() if t.data_ptr() % 16 else t for t in tensors]
             addresses = [tensor.data_ptr() for tensor in tensors]
         specs = tuple([(tensor.shape, tensor.dtype, tensor.get_device()) for tensor in tensors])
-        in_order = torch.are_deterministic_algorithms_enabled()
+        in_order = torch.are_deterministic_algorithms_enabled()  # the core plans by it
         with torch.cuda.device_of(tensors[0]):
             plan = plan_for(
                 self, specs, kept, mask is not None, draws is not None, in_order, *settings
@@ -192,8 +191,12 @@ class _Eager(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # `once_differentiable` would let some pass, as zeros
+            raise RuntimeError(
+                "the fused kernels have no second derivative; for create_graph=True, call "
+                'layerprof.accelerate(model, "torch") first'
+            )
         tensors, kept, told = _recall(ctx)
         stacks = ctx.operation.run_backward(tensors, kept, d_out, *told)
         return None, None, *ctx.operation.unstack(stacks, tensors)

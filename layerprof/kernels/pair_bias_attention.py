@@ -28,7 +28,9 @@ _MOST_HEADS = _WIDEST_HEAD = 64
 _BIAS_PROGRAMS = 2  # for each multiprocessor
 
 
-def supports(width: int, heads: int) -> bool:
+def supports(width: int, heads: int, pair_width: int) -> bool:
+    if heads > 32 and pair_width > 128:  # the bias's backward pass would outgrow an sm_89
+        return False
     return width <= MOST_WIDTH and heads <= _MOST_HEADS and width // heads <= _WIDEST_HEAD
 
 

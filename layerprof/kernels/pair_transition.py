@@ -20,19 +20,19 @@ _SMALLEST_SPLIT = 2**17
 
 
 def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    x, folded = tensors[0], Weights.of(tensors[1:]).fold(call.dtype)
+    x, (folded, lifts) = tensors[0], Weights.of(tensors[1:]).fold(call.dtype)
     units, width = tensors[3].shape
     out, count = call.new_output(x, tensors[1]), x.numel() // width
     norm = call.new_norm_records(x, count, call.dtype)
     over_positions(
-        transitions.layerprof_transition, count, width, x, call.eps, folded, call.residual,
+        transitions.layerprof_transition, count, width, x, call.eps, folded, lifts, call.residual,
         out, *norm, count, width, units, columns=units,
     )  # fmt: skip
-    return out, folded, *norm
+    return out, folded, lifts, *norm
 
 
 def _piece_backward(
-    piece: Sequence[Tensor], folded: Tensor, call: Call, gradients: WeightGradients
+    piece: Sequence[Tensor], folded: Tensor, lifts: Tensor, call: Call, gradients: WeightGradients
 ) -> None:
     lifted, factors, d_out, d_x = piece
     (count, width), units = lifted.shape, folded.shape[1] // 3
@@ -40,8 +40,8 @@ def _piece_backward(
         folded.new_empty((count, columns)) for columns in (width, units, 2 * units)
     )
     over_positions(
-        transitions.layerprof_transition_backward, count, width, lifted, factors, folded, d_out,
-        call.if_residual(d_out), d_update, hidden, d_projected, d_x, count, width, units,
+        transitions.layerprof_transition_backward, count, width, lifted, factors, folded, lifts,
+        d_out, call.if_residual(d_out), d_update, hidden, d_projected, d_x, count, width, units,
         columns=units,
     )  # fmt: skip
     gradients.add((d_projected, lifted), (hidden, d_update))
@@ -50,15 +50,15 @@ def _piece_backward(
 def _backward(
     tensors: Sequence[Tensor], call: Call, kept: Sequence[Tensor], d_out: Tensor
 ) -> Sequence[Tensor]:
-    (folded, lifted, factors), d_x = kept, call.new_input_gradient(d_out)
+    (folded, lifts, lifted, factors), d_x = kept, call.new_input_gradient(d_out)
     pieces: list[Sequence[Tensor]] = [(lifted, factors, d_out, d_x)]
     if (count := len(lifted)) > _SMALLEST_SPLIT:
         rows = lifted, factors, d_out.view_as(lifted), d_x.view_as(lifted)
         half = 16 * blocks(count, 32)  # so that the second piece is aligned too
         pieces = list(zip(*(tensor.split(half) for tensor in rows), strict=True))
-    gradients = WeightGradients(Weights.of(tensors), folded, count, len(pieces))
+    gradients = WeightGradients(Weights.of(tensors), folded, lifts, count, len(pieces))
     for piece in pieces:
-        _piece_backward(piece, folded, call, gradients)
+        _piece_backward(piece, folded, lifts, call, gradients)
     return d_x, gradients.totals()
 
 

@@ -55,33 +55,25 @@ class _Layout:
 def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
     assert call.mask is not None
     z, weights = tensors[0], Weights.of(tensors[1:])
-    shape, folded = _Layout(z, weights, call), weights.fold(call.dtype)
+    shape, (folded, lifts) = _Layout(z, weights, call), weights.fold(call.dtype)
     projected = folded.new_empty((shape.count, 3 * shape.inner))
     bias = core.new_bias(folded, shape.batch, shape.heads, shape.n)
     norm, scale = call.new_norm_records(z, shape.count, call.dtype), math.sqrt(shape.head_dim)
     keys = new_key_mask(call.mask)
     shape.launch(
-        front.layerprof_project,
-        z,
-        call.eps,
-        folded,
-        projected,
-        bias,
-        scale,
-        *norm,
-        call.mask,
-        *keys,
-    )
+        front.layerprof_project, z, call.eps, folded, lifts, projected, bias, scale, *norm,
+        call.mask, *keys,
+    )  # fmt: skip
     attended = folded.new_empty((shape.count, shape.inner))
     by_head = shape.by_head(attended)
     log_totals: Any = core.per_query_buffer(by_head, math.inf) if call.keeps else None
     core.forward_into(by_head, log_totals, shape.qkv(projected), bias, keys)
     out = call.new_output(z, tensors[1])
     shape.launch(
-        tail.layerprof_gate, z, call.eps, folded, attended, call.draws, call.rate,
+        tail.layerprof_gate, z, call.eps, folded, lifts, attended, call.draws, call.rate,
         call.residual, out,
     )  # fmt: skip
-    return out, folded, *norm, projected, attended, bias, log_totals, *keys
+    return out, folded, lifts, *norm, projected, attended, bias, log_totals, *keys
 
 
 def _backward(
@@ -89,7 +81,7 @@ def _backward(
 ) -> Sequence[Tensor]:
     weights = Weights.of(tensors)
     shape = _Layout(d_out, weights, call)
-    folded, lifted, factors, projected, attended, bias, log_totals, *keys = kept
+    folded, lifts, lifted, factors, projected, attended, bias, log_totals, *keys = kept
     d_projected = folded.new_empty((shape.count, 4 * shape.inner + MOST_HEADS))
     d_update, gated, d_attended = map(torch.empty_like, (lifted, attended, attended))
     by_head = shape.by_head(d_attended)
@@ -104,10 +96,10 @@ def _backward(
     )  # fmt: skip
     d_z = call.new_input_gradient(d_out)
     shape.launch(
-        front.layerprof_project_backward, lifted, factors, folded, d_projected, d_bias,
+        front.layerprof_project_backward, lifted, factors, folded, lifts, d_projected, d_bias,
         call.if_residual(d_out), d_z,
     )  # fmt: skip
-    gradients = WeightGradients(weights, folded, shape.count)
+    gradients = WeightGradients(weights, folded, lifts, shape.count)
     gradients.add((d_projected, lifted), (gated, d_update))
     return d_z, gradients.totals()
 

@@ -35,19 +35,19 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    z, folded = tensors[0], Weights.of(tensors[1:]).fold(call.dtype)
+    z, (folded, lifts) = tensors[0], Weights.of(tensors[1:]).fold(call.dtype)
     shape = _Layout(z)
     edges, product = folded.new_empty((2, *shape.planes)), folded.new_empty(shape.planes)
     norm, out_norm = (call.new_norm_records(z, shape.count, call.dtype) for _ in range(2))
-    shape.launch(front.layerprof_edges, z, call.eps, folded, call.mask, edges, *norm)
+    shape.launch(front.layerprof_edges, z, call.eps, folded, lifts, call.mask, edges, *norm)
     a, b = edges.unbind()
     perform(_multiply, *((a.mT, b) if call.transposed else (a, b.mT)), product)
     out = call.new_output(z, tensors[1])
     shape.launch(
-        tail.layerprof_triangles, z, call.eps, folded, product, call.draws, call.rate,
+        tail.layerprof_triangles, z, call.eps, folded, lifts, product, call.draws, call.rate,
         call.if_residual(z), out, *out_norm,
     )  # fmt: skip
-    return out, folded, edges, *norm, *out_norm
+    return out, folded, lifts, edges, *norm, *out_norm
 
 
 def _contract_backward(edges: Tensor, d_product: Tensor, incoming: bool) -> Tensor:
@@ -61,20 +61,20 @@ def _contract_backward(edges: Tensor, d_product: Tensor, incoming: bool) -> Tens
 def _backward(
     tensors: Sequence[Tensor], call: Call, kept: Sequence[Tensor], d_out: Tensor
 ) -> Sequence[Tensor]:
-    shape, (folded, edges, lifted, factors, *out_norm) = _Layout(d_out), kept
+    shape, (folded, lifts, edges, lifted, factors, *out_norm) = _Layout(d_out), kept
     d_projected = folded.new_empty((shape.count, 5 * shape.width))
     d_values, d_product = torch.empty_like(lifted), folded.new_empty(shape.planes)
     shape.launch(
-        tail.layerprof_triangles_backward, lifted, *out_norm, folded, call.draws, call.rate, d_out,
-        d_values, d_projected, d_product,
+        tail.layerprof_triangles_backward, lifted, *out_norm, folded, lifts, call.draws, call.rate,
+        d_out, d_values, d_projected, d_product,
     )  # fmt: skip
     d_edges = _contract_backward(edges, d_product, call.transposed)
     d_z = call.new_input_gradient(d_out)
     shape.launch(
-        front.layerprof_edges_backward, lifted, factors, folded, call.mask, d_edges,
+        front.layerprof_edges_backward, lifted, factors, folded, lifts, call.mask, d_edges,
         call.if_residual(d_out), d_projected, d_z,
     )  # fmt: skip
-    gradients = WeightGradients(Weights.of(tensors), folded, shape.count)
+    gradients = WeightGradients(Weights.of(tensors), folded, lifts, shape.count)
     gradients.add((d_projected, lifted), (d_values, out_norm[0]))
     return d_z, gradients.totals()
 

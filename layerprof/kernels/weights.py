@@ -31,17 +31,18 @@ class Weights(NamedTuple):
             tuple(tensors[:2]), tuple(tensors[2:end]), tuple(tensors[end:-1]), tensors[-1]
         )
 
-    def fold(self, dtype: torch.dtype) -> Tensor:
-        """Done on every call, since a kept copy would miss an optimizer's step."""
+    def fold(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """With each norm's lifts. Done on every call, or it would miss an optimizer's step."""
         weights, width = (*self.first, self.last), self.first_norm[0].numel()
         rows = [weight.numel() // width for weight in weights]
         starts = tuple(accumulate(rows, initial=0))
         folded = self.last.new_empty((2, starts[-1], width), dtype=dtype)
+        lifts = folded.new_empty((1 + bool(self.last_norm), width))
         launch(
             layerprof_fold, (blocks(max(rows), _FOLDED_AT_ONCE), len(rows)), weights,
-            self.first_norm, self.last_norm, folded, starts, width, _FOLDED_AT_ONCE,
+            self.first_norm, self.last_norm, folded, lifts, starts, width, _FOLDED_AT_ONCE,
         )  # fmt: skip
-        return folded
+        return folded, lifts
 
 
 class WeightGradients:
@@ -50,8 +51,10 @@ class WeightGradients:
     Not with cuBLAS, whose split sums have been 3% off at lengths that are no multiple of 8.
     """
 
-    def __init__(self, weights: Weights, folded: Tensor, count: int, pieces: int = 1) -> None:
-        self._weights, self._folded, self._taken = weights, folded, 0
+    def __init__(
+        self, weights: Weights, folded: Tensor, lifts: Tensor, count: int, pieces: int = 1
+    ) -> None:
+        self._weights, self._folded, self._lifts, self._taken = weights, folded, lifts, 0
         _, rows, self._width = folded.shape
         last = weights.last.numel() // self._width
         self._rows = rows - last, last
@@ -74,7 +77,7 @@ class WeightGradients:
         weights, (count, stride) = self._weights, first[0].shape
         launch(
             layerprof_weights_backward, self._grid, first, weights.first_norm, self._shares[0],
-            last, weights.last_norm, self._shares[1], self._folded, self._taken, count,
+            last, weights.last_norm, self._shares[1], self._folded, self._lifts, self._taken, count,
             self._rows[0], stride, self._rows[1], self._width, **self._tiles,
         )  # fmt: skip
         self._taken += self._grid[1]

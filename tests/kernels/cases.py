@@ -166,6 +166,35 @@ def test_fp16(kind):
     assert_as_accurate_as_plain(make(kind, 130 if ON_GPU else 5, mask="random"), torch.float16)
 
 
+@pytest.mark.parametrize("kind", ["starting", "outgoing", "transition"])
+def test_huge_channels_that_the_norm_turns_down_do_not_drown_the_others(kind):
+    case = module, (z,), *_ = make(kind, 130 if ON_GPU else 8)
+    norm = next(part for part in module.modules() if isinstance(part, torch.nn.LayerNorm))
+    huge = 100 * z[..., : WIDTH // 8]
+    # Their mean would shift all the others alike, and leave a few sharp softmaxes to chance.
+    z[..., : WIDTH // 8] = huge - huge.mean(-1, keepdim=True)
+    with torch.no_grad():
+        norm.weight[: WIDTH // 8] /= 100
+        norm.weight *= 30
+    assert_as_accurate_as_plain(case)
+
+
+def test_a_second_derivative_raises():
+    module, (z,), *_ = make("transition", 3)
+    with torch.autocast(DEVICE, HALF):
+        total = twin(module, FUSED)(z.requires_grad_()).sum()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(total, z, create_graph=True)
+
+
+def test_a_mask_that_is_learned_gets_its_gradient():
+    module, (z,), (mask,), _ = make("outgoing", 3)
+    mask.requires_grad_()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        totals = [each(z, mask).sum() for each in (module, twin(module, FUSED))]
+    torch.testing.assert_close(*(torch.autograd.grad(total, mask) for total in totals))
+
+
 def test_a_transition_whose_backward_pass_is_taken_in_pieces(monkeypatch):
     monkeypatch.setattr("layerprof.kernels.pair_transition._SMALLEST_SPLIT", 32)
     plan_for.cache_clear()

@@ -40,13 +40,13 @@ def _bias_weight(weights, WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.co
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_project(
-    z, eps, weights, projected, bias, bias_scale, lifted, factors, mask, additive, spans,
+    z, eps, weights, lifts, projected, bias, bias_scale, lifted, factors, mask, additive, spans,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
     POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     own, in_z, lines, columns = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
-    x = lift(load_rows(z, in_z, WIDTH, ONCE=True), eps, weights, WIDTH, own, lifted, factors)
+    x = lift(load_rows(z, in_z, WIDTH, ONCE=True), eps, lifts, WIDTH, own, lifted, factors)
     biases = tl.dot(x, tl.trans(_bias_weight(weights, WIDTH, INNER, HEADS))) * bias_scale
     pointers, valid = _bias_cells(bias, own, lines, columns, n, n_padded, HEADS)
     tl.store(pointers, biases.to(x.dtype), valid)
@@ -61,7 +61,7 @@ def layerprof_project(
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_project_backward(
-    lifted, factors, weights, d_projected, d_bias, d_residual, d_z,
+    lifted, factors, weights, lifts, d_projected, d_bias, d_residual, d_z,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
     POSITIONS: tl.constexpr, STEP: tl.constexpr,
@@ -78,5 +78,5 @@ def layerprof_project_backward(
         outputs = start + tl.arange(0, STEP)
         d_outputs = load_columns(d_projected, own, STRIDE, outputs)
         d_x = project_backward(d_x, d_outputs, weights, outputs, WIDTH)
-    gradient = lift_backward(d_x, load_whole(lifted, own, WIDTH), factors, own, WIDTH)
+    gradient = lift_backward(d_x, load_whole(lifted, own, WIDTH), lifts, factors, own, WIDTH)
     store_update(d_z, in_z, WIDTH, gradient, d_residual)

@@ -34,14 +34,14 @@ def _operands(
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def layerprof_gate(
-    z, eps, weights, attended, draws, rate, RESIDUAL: tl.constexpr, out,
+    z, eps, weights, lifts, attended, draws, rate, RESIDUAL: tl.constexpr, out,
     n, count, row_step, column_step, n_padded,
     WIDTH: tl.constexpr, INNER: tl.constexpr, HEADS: tl.constexpr,
     POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     own, in_z, lines, _ = locate(tl.program_id(0), n, count, row_step, column_step, POSITIONS)
     raw = load_rows(z, in_z, WIDTH, ONCE=True)
-    x, total = lift(raw, eps, weights, WIDTH), start_of_sum(raw, RESIDUAL)
+    x, total = lift(raw, eps, lifts, WIDTH), start_of_sum(raw, RESIDUAL)
     kept = dropout_factors(draws, rate, lines, own)
     for start in range(0, INNER, STEP):
         inner = start + tl.arange(0, STEP)

@@ -1,14 +1,15 @@
 """Folds a LayerNorm's weight and bias into the weights that follow it, and unfolds the gradients.
 
 A module's weights are stacked as rows of the pair's width. All but the last follow its first
-norm; the last follows a second norm, or none. See `norms` for why a row's mean acts as a bias.
+norm; the last follows a second norm, or none. See `norms` for the lifts, and how they carry a bias.
 """
 
 import triton
 import triton.language as tl
 
-from layerprof.kernels.programs.norms import LIFT, per_channel, store_norm_shares
+from layerprof.kernels.programs.norms import per_channel, store_norm_shares
 from layerprof.kernels.programs.pair_tiles import (
+    all_of,
     channels_of,
     load_columns,
     load_whole,
@@ -17,52 +18,77 @@ from layerprof.kernels.programs.pair_tiles import (
     store_rows,
 )
 
+_MEAN_LIFT = tl.constexpr(0.25)  # adds 3% to the rounding error; less would inflate the weights
+
 
 @triton.jit
-def _keeping_sums(w, like, WIDTH: tl.constexpr):
-    """Rounded, with what each row's sum lost given to its small values, which round finely.
+def _choose_lifts(gain, like, WIDTH: tl.constexpr):
+    """A lift makes its channel round coarsely, so most goes where the gain makes that matter least.
 
-    That loss would be a bias, the same at every position, and would grow through a deep stack.
+    Beside a few huge channels, which the gain turns down, an even lift would drown the others.
     """
-    is_channel = (channels_of(WIDTH) < WIDTH)[None, :]
-    w = tl.where(is_channel, w, 0.0)
-    rounded = w.to(like.dtype.element_ty).to(tl.float32)
-    is_small = is_channel & (tl.abs(w) < tl.sum(tl.abs(w), 1)[:, None] * (0.3 / WIDTH))
-    lost = tl.sum(w - rounded, 1) / tl.maximum(1.0, tl.sum(is_small.to(tl.float32), 1))
-    return tl.where(is_small, rounded + lost[:, None], rounded)
+    squares = gain * gain
+    shares = 1 / (squares + (1e-4 / WIDTH * tl.sum(squares, 1)[:, None] + 1e-30))
+    shares = tl.where((channels_of(WIDTH) < WIDTH)[None, :], shares, 0.0)
+    return (shares / tl.sum(shares, 1)[:, None] * (_MEAN_LIFT * WIDTH)).to(like.dtype.element_ty)
 
 
 @triton.jit
-def _fold(weight, norm, folded, plain, ROWS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    tile = locate_rows(tl.program_id(0), ROWS, TILE)
+def _keeping_bias(w, lifts, like, WIDTH: tl.constexpr):
+    """Rounded, with what each row's bias lost given to its small values, which round finely.
+
+    That loss would be the same at every position, and would grow through a deep stack.
+    """
+    w = tl.where((channels_of(WIDTH) < WIDTH)[None, :], w, 0.0)
+    rounded = w.to(like.dtype.element_ty).to(tl.float32)
+    takers = tl.where(tl.abs(w) < tl.sum(tl.abs(w), 1)[:, None] * (0.3 / WIDTH), lifts, 0.0)
+    fewest = tl.sum(lifts * lifts, 1) * (4 / WIDTH)  # or a few would have to move far
+    lost = tl.sum((w - rounded) * lifts, 1) / tl.maximum(fewest, tl.sum(takers * takers, 1))
+    return rounded + lost[:, None] * takers
+
+
+@triton.jit
+def _fold(
+    weight, norm, folded, plain, chosen, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    TILE: tl.constexpr, STORES_LIFTS: tl.constexpr,
+):  # fmt: skip
+    tile, channels = locate_rows(tl.program_id(0), ROWS, TILE), channels_of(WIDTH)
     w = load_whole(weight, tile, WIDTH).to(tl.float32)
     with_norm = w
     if len(norm):
-        gain, bias = per_channel(norm[0], WIDTH), per_channel(norm[1], WIDTH)
-        with_norm = w * gain + tl.sum(w * (bias / LIFT - gain), 1)[:, None] * (1 / WIDTH)
-        with_norm = _keeping_sums(with_norm, folded, WIDTH)
-    store_columns(folded, tile, WIDTH, channels_of(WIDTH), with_norm)
-    store_columns(plain, tile, WIDTH, channels_of(WIDTH), w)
+        repeated = all_of(0 * tile[0])  # with a copy for each row, no sum crosses warps
+        gain = load_whole(norm[0], repeated, WIDTH).to(tl.float32)
+        bias = load_whole(norm[1], repeated, WIDTH).to(tl.float32)
+        lifts = _choose_lifts(gain, chosen, WIDTH)
+        if STORES_LIFTS:
+            store_columns(chosen, (repeated[0], tile[0] == 0), WIDTH, channels, lifts)
+        lifts = lifts.to(tl.float32)
+        carrier = tl.sum(w * (bias - gain * lifts), 1) / tl.sum(lifts, 1)
+        with_norm = _keeping_bias(w * gain + carrier[:, None], lifts, folded, WIDTH)
+    store_columns(folded, tile, WIDTH, channels, with_norm)
+    store_columns(plain, tile, WIDTH, channels, w)
 
 
 @triton.jit
 def layerprof_fold(
-    weights, first_norm, last_norm, folded,
+    weights, first_norm, last_norm, folded, lifts,
     STARTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Weight i takes the rows from STARTS[i]. Plain copies follow, for the norms' gradients."""
+    LAST: tl.constexpr = len(weights) - 1
     for i in tl.static_range(len(weights)):
         if tl.program_id(1) == i:
             target = folded + STARTS[i] * WIDTH
             _fold(
-                weights[i], last_norm if i == len(weights) - 1 else first_norm, target,
-                target + STARTS[len(weights)] * WIDTH, STARTS[i + 1] - STARTS[i], WIDTH, TILE,
+                weights[i], last_norm if i == LAST else first_norm, target,
+                target + STARTS[len(weights)] * WIDTH, lifts + i // LAST * WIDTH,
+                STARTS[i + 1] - STARTS[i], WIDTH, TILE, i % LAST == 0,
             )  # fmt: skip
 
 
 @triton.jit
 def _share(
-    factors, norm, plain, shares, tile_number, first_share, count,
+    factors, norm, lifts, plain, shares, tile_number, first_share, count,
     ROWS: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -77,8 +103,9 @@ def _share(
     share, rows = first_share + tl.program_id(1), (outputs, outputs < ROWS)
     target = shares[0] + share * ROWS * WIDTH
     if len(norm):
-        of_bias = tl.sum(total, 1)[:, None] / (LIFT * WIDTH)
-        total -= LIFT * of_bias
+        added = per_channel(lifts, WIDTH)
+        of_bias = (tl.sum(total, 1) / tl.sum(added, 1))[:, None]
+        total -= added * of_bias
         w = load_whole(plain, rows, WIDTH).to(tl.float32)
         of_norm = shares[1] + (share * ((ROWS + TILE - 1) // TILE) + tile_number) * 2 * WIDTH
         store_norm_shares(of_norm, tl.sum(w * total, 0), tl.sum(w * of_bias, 0), WIDTH)
@@ -95,8 +122,8 @@ def _share(
 
 @triton.jit(do_not_specialize=["first_share", "count"])
 def layerprof_weights_backward(
-    first, first_norm, first_shares, last, last_norm, last_shares, folded, first_share, count,
-    FIRST: tl.constexpr, STRIDE: tl.constexpr, LAST: tl.constexpr, WIDTH: tl.constexpr,
+    first, first_norm, first_shares, last, last_norm, last_shares, folded, lifts, first_share,
+    count, FIRST: tl.constexpr, STRIDE: tl.constexpr, LAST: tl.constexpr, WIDTH: tl.constexpr,
     TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Each program sums one tile of the gradients over its share of the positions.
@@ -107,11 +134,11 @@ def layerprof_weights_backward(
     plain, tile = folded + (FIRST + LAST) * WIDTH, tl.program_id(0)
     if tile < TILES:
         _share(
-            first, first_norm, plain, first_shares, tile, first_share, count,
+            first, first_norm, lifts, plain, first_shares, tile, first_share, count,
             FIRST, STRIDE, WIDTH, TILE, STEP,
         )  # fmt: skip
     else:
         _share(
-            last, last_norm, plain + FIRST * WIDTH, last_shares, tile - TILES, first_share, count,
-            LAST, LAST, WIDTH, TILE, STEP,
+            last, last_norm, lifts + WIDTH, plain + FIRST * WIDTH, last_shares, tile - TILES,
+            first_share, count, LAST, LAST, WIDTH, TILE, STEP,
         )  # fmt: skip

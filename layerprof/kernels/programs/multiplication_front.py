@@ -36,13 +36,13 @@ def _mask_factors(mask, in_z):
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_edges(
-    z, eps, weights, mask, edges, lifted, factors, n, side, count,
+    z, eps, weights, lifts, mask, edges, lifted, factors, n, side, count,
     WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     numbers, in_z, _ = locate_in_planes(tl.program_id(0), n, side, POSITIONS)
     counts = _mask_factors(mask, in_z)
     x = lift(
-        load_rows(z, in_z, WIDTH, ONCE=True), eps, weights, WIDTH, all_of(numbers), lifted, factors
+        load_rows(z, in_z, WIDTH, ONCE=True), eps, lifts, WIDTH, all_of(numbers), lifted, factors
     )
     for start in range(0, 2 * WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
@@ -53,7 +53,7 @@ def layerprof_edges(
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_edges_backward(
-    lifted, factors, weights, mask, d_edges, d_residual, d_projected, d_z, n, side, count,
+    lifted, factors, weights, lifts, mask, d_edges, d_residual, d_projected, d_z, n, side, count,
     WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The last fifth of `d_projected` has the output gate's gradient; this writes the rest."""
@@ -73,4 +73,4 @@ def layerprof_edges_backward(
         outputs = start + tl.arange(0, STEP)
         d_logits = load_columns(d_projected, own, 5 * WIDTH, outputs)
         d_x = project_backward(d_x, d_logits, weights, outputs, WIDTH)
-    store_update(d_z, in_z, WIDTH, lift_backward(d_x, x, factors, own, WIDTH), d_residual)
+    store_update(d_z, in_z, WIDTH, lift_backward(d_x, x, lifts, factors, own, WIDTH), d_residual)

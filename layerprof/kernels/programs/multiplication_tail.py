@@ -38,18 +38,18 @@ def _values_and_gate(x, y, weights, outputs, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_triangles(
-    z, eps, weights, product, draws, rate, residual, out, lifted_product, factors, n, side, count,
-    WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
+    z, eps, weights, lifts, product, draws, rate, residual, out, lifted_product, factors,
+    n, side, count, WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     numbers, in_z, lines = locate_in_planes(from_the_end(), n, side, POSITIONS)
     pointers, valid = _cells(product, numbers, count, WIDTH)
     y = tl.load(pointers, valid, other=0.0, eviction_policy="evict_first")
     kept = dropout_factors(draws, rate, lines, in_z)
-    x = lift(load_rows(z, in_z, WIDTH), eps, weights, WIDTH)
+    x = lift(load_rows(z, in_z, WIDTH), eps, lifts, WIDTH)
     # A product with the identity is the cheapest way to give each thread a position's channels.
     own = tl.arange(0, POSITIONS)
     y = tl.dot((own[:, None] == own[None, :]).to(y.dtype), y)
-    y = lift(y, eps, weights, WIDTH, all_of(numbers), lifted_product, factors)
+    y = lift(y, eps, lifts + WIDTH, WIDTH, all_of(numbers), lifted_product, factors)
     for start in range(0, WIDTH, STEP):
         outputs = start + tl.arange(0, STEP)
         values, gate = _values_and_gate(x, y, weights, outputs, WIDTH)
@@ -58,8 +58,8 @@ def layerprof_triangles(
 
 @triton.jit(do_not_specialize=["n"])
 def layerprof_triangles_backward(
-    lifted, lifted_product, factors, weights, draws, rate, d_out, d_values, d_projected, d_product,
-    n, side, count,
+    lifted, lifted_product, factors, weights, lifts, draws, rate, d_out, d_values, d_projected,
+    d_product, n, side, count,
     WIDTH: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes p_out's `d_values`, and the gate's part of `d_projected`."""
@@ -76,4 +76,5 @@ def layerprof_triangles_backward(
         store_columns(d_projected, own, 5 * WIDTH, 4 * WIDTH + outputs, of_logits)
         d_y = project_backward(d_y, of_values, weights, 5 * WIDTH + outputs, WIDTH)
     pointers, valid = _cells(d_product, numbers, count, WIDTH)
-    tl.store(pointers, lift_backward(d_y, y, factors, own, WIDTH).to(x.dtype), valid)
+    gradient = lift_backward(d_y, y, lifts + WIDTH, factors, own, WIDTH)
+    tl.store(pointers, gradient.to(x.dtype), valid)

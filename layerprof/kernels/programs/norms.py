@@ -1,8 +1,9 @@
 """LayerNorm over a tile's channels, in fp32.
 
 The pair kernels leave a norm's weight and bias to the projections that follow it. They multiply
-the *lifted* input: standardized, plus the constant LIFT. Standardized channels sum to zero, so the
-mean of a row of weights then acts as a bias, and `folding` puts the norm's bias there.
+the *lifted* input: standardized, plus a constant for each channel. Standardized channels sum to
+zero, so a number added to a whole row of weights then acts as a bias, and `folding` puts the norm's
+bias there.
 """
 
 import triton
@@ -15,8 +16,6 @@ from layerprof.kernels.programs.pair_tiles import (
     store_columns,
     store_rows,
 )
-
-LIFT = tl.constexpr(0.25)  # adds 3% to the rounding error; a smaller one would inflate the weights
 
 
 @triton.jit
@@ -44,10 +43,19 @@ def per_channel(vector, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def lift(x, eps, like, WIDTH: tl.constexpr, tile=None, lifted=None, factors=None):
-    """In the type that `like` points to. Given `lifted`, it keeps what backward needs."""
+def _load_in_halves(vector, WIDTH: tl.constexpr):
+    """Triton rearranges a tile to suit a load as wide as a program, and fits narrower ones in."""
+    half = tl.arange(0, triton.next_power_of_2(WIDTH) // 2)
+    others = half + half.shape[0]
+    both = tl.join(tl.load(vector + half), tl.load(vector + others, others < WIDTH, other=0.0))
+    return tl.reshape(tl.trans(both), 1, 2 * half.shape[0]).to(tl.float32)
+
+
+@triton.jit
+def lift(x, eps, lifts, WIDTH: tl.constexpr, tile=None, lifted=None, factors=None):
+    """In the type of the `lifts`. Given `lifted`, it keeps what backward needs."""
     standard, factor = standardize(x, eps, WIDTH)
-    x = (standard + LIFT).to(like.dtype.element_ty)
+    x = (standard + _load_in_halves(lifts, WIDTH)).to(lifts.dtype.element_ty)
     if lifted is not None:
         store_rows(lifted, tile, WIDTH, x)
         tl.store(factors + tile[0], factor, tile[1])
@@ -55,9 +63,11 @@ def lift(x, eps, like, WIDTH: tl.constexpr, tile=None, lifted=None, factors=None
 
 
 @triton.jit
-def lift_backward(d_x, x, factors, tile, WIDTH: tl.constexpr):
+def lift_backward(d_x, x, lifts, factors, tile, WIDTH: tl.constexpr):
     factor = tl.load(factors + tile[0], tile[1], other=0.0)
-    return standardize_backward(d_x, x.to(tl.float32) - LIFT, factor, WIDTH)
+    return standardize_backward(
+        d_x, x.to(tl.float32) - _load_in_halves(lifts, WIDTH), factor, WIDTH
+    )
 
 
 @triton.jit

@@ -35,12 +35,12 @@ def _out_weight(weights, units, WIDTH: tl.constexpr, HIDDEN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def layerprof_transition(
-    z, eps, weights, RESIDUAL: tl.constexpr, out, lifted, factors, count,
+    z, eps, weights, lifts, RESIDUAL: tl.constexpr, out, lifted, factors, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     tile = locate_rows(tl.program_id(0), count, POSITIONS)
     raw = load_rows(z, tile, WIDTH, ONCE=True)
-    x, total = lift(raw, eps, weights, WIDTH, tile, lifted, factors), start_of_sum(raw, RESIDUAL)
+    x, total = lift(raw, eps, lifts, WIDTH, tile, lifted, factors), start_of_sum(raw, RESIDUAL)
     for start in range(0, HIDDEN, STEP):
         logits, values = project_pair(x, weights, paired(start, STEP, HIDDEN), WIDTH)
         w = _out_weight(weights, start + tl.arange(0, STEP), WIDTH, HIDDEN)
@@ -50,7 +50,7 @@ def layerprof_transition(
 
 @triton.jit(do_not_specialize=["count"])
 def layerprof_transition_backward(
-    lifted, factors, weights, d_out, d_residual, d_update, hidden, d_projected, d_z, count,
+    lifted, factors, weights, lifts, d_out, d_residual, d_update, hidden, d_projected, d_z, count,
     WIDTH: tl.constexpr, HIDDEN: tl.constexpr, POSITIONS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes the factors of the weights' gradients."""
@@ -68,7 +68,7 @@ def layerprof_transition_backward(
         both = side_by_side(d_logits, d_values, weights)
         store_columns(d_projected, tile, 2 * HIDDEN, rows, both)
         d_x = project_backward(d_x, both, weights, rows, WIDTH)
-    store_update(d_z, tile, WIDTH, lift_backward(d_x, x, factors, tile, WIDTH), d_residual)
+    store_update(d_z, tile, WIDTH, lift_backward(d_x, x, lifts, factors, tile, WIDTH), d_residual)
 
 
 @triton.jit
