@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from layerprof.backends.backend import PERFORMS
-from layerprof.backends.swapping import install, load_backends, operations_in
+from layerprof.backends.swapping import install, load_backends, operations_in, twin
 from layerprof.report.cells import listing
 from layerprof.spec.errors import Unavailable, UsageError
 from layerprof.spec.variants import OPERATIONS, PLAIN, parse_variant
@@ -42,6 +42,14 @@ def _restore(model: nn.Module) -> list[nn.Module]:
             attributes.pop(name, None)
         attributes.update(attributes.pop(_FOUND))
     return restored
+
+
+def unswitched(target: object) -> nn.Module | None:
+    """Of a module that `accelerate` has switched, a plain copy that shares its weights."""
+    if not isinstance(target, nn.Module) or not any(_FOUND in vars(m) for m in target.modules()):
+        return None
+    _restore(plain := twin(target, {}))
+    return plain
 
 
 def accelerate(model: nn.Module, variant: str = "fused") -> Changes:

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ from layerprof.spec.case import MODES, PRECISIONS, Case
 from layerprof.spec.errors import UsageError, choose
 from layerprof.spec.settings import read_settings
 from layerprof.spec.variants import PLAIN, parse_variants
+from layerprof.training.accelerate import unswitched
+
+_ACCELERATED = "accelerated"
 
 
 def measure(
@@ -54,7 +58,12 @@ def measure(
     flags |= {"no_check": no_check, "seed": seed, "label": label}
     settings = read_settings({name: value for name, value in flags.items() if value is not None})
     workload = _workload(target, inputs, {**(kwargs or {}), **keywords})
-    names = [variant] if isinstance(variant, str) else variant or list(workload.variants)
+    own = list(workload.variants)
+    if own == [PLAIN] and (plain := unswitched(workload.baseline)):
+        # Or `torch` would name other kernels, and they would be their own yardstick.
+        workload = replace(workload, variants={PLAIN: plain, _ACCELERATED: workload.baseline})
+        own = [_ACCELERATED]
+    names = [variant] if isinstance(variant, str) else variant or own
     swappable = bool(operations_in(workload.baseline))
     variants = parse_variants(
         names, workload.variants, swappable, compile=compile, graph=cuda_graph

@@ -54,6 +54,23 @@ def test_a_copy_stands_alone_and_can_be_restored(stack, clone, monkeypatch):
     assert attributes(copied) == before
 
 
+def test_measure_holds_a_switched_model_to_the_plain_one(stack):
+    from layerprof.backends.plain import attention_core
+    from layerprof.spec.variants import set_backend
+
+    layerprof.register_backend("off", "attn", lambda *given: 1.5 * attention_core(*given))
+    try:
+        layerprof.accelerate(stack, "off")
+    finally:
+        set_backend("off", "attn", None)
+    switched = outputs(stack)
+    inputs = torch.randn(1, 5, 32), torch.randn(1, 5, 5, 64), torch.ones(1, 5), torch.ones(1, 5, 5)
+    for variant, expected in [(None, ("accelerated", "inaccurate")), ("torch", ("torch", "ok"))]:
+        (row,) = layerprof.measure(stack, *inputs, variant=variant, mode="infer", effort="quick")
+        assert (row.variant, row.status) == expected
+    torch.testing.assert_close(outputs(stack), switched)
+
+
 def test_it_reaches_the_pair_block_inside_an_msa_block():
     workload = build_workload(Case(layer="msa-block", source="boltz", seq=4))
     assert len(layerprof.accelerate(workload.baseline, "sdpa").modules) == 2
@@ -117,7 +134,15 @@ def biased(layer):
     return torch.nn.Linear(layer.in_features, layer.out_features)
 
 
-@pytest.mark.parametrize("change", [Adapted, biased])
+class Subclassed(torch.nn.Linear):
+    def __init__(self, base):
+        super().__init__(base.in_features, base.out_features, bias=False)
+
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("change", [Adapted, Subclassed, biased])
 def test_fused_leaves_alone_a_layer_that_is_more_than_its_weight(stack, change, monkeypatch):
     pytest.importorskip("triton")
     block = stack.layers[0]
@@ -125,6 +150,19 @@ def test_fused_leaves_alone_a_layer_that_is_more_than_its_weight(stack, change, 
     for part in block.children():
         for name in {"p_in", "linear", "fc1", "proj_k"} & dict(part.named_children()).keys():
             setattr(part, name, change(getattr(part, name)))
+    assert_takes_the_plain_path(stack, monkeypatch)
+
+
+def test_fused_leaves_alone_a_norm_without_a_bias(stack, monkeypatch):
+    pytest.importorskip("triton")
+    for part in stack.modules():
+        if type(part).__name__ == "LayerNorm":
+            part.bias = None
+    assert_takes_the_plain_path(stack, monkeypatch)
+
+
+def assert_takes_the_plain_path(stack, monkeypatch):
+    """A kernel would raise, since this is a CPU."""
     with torch.autocast("cpu", torch.bfloat16):
         expected = outputs(stack)
     with monkeypatch.context() as patch:
