@@ -38,15 +38,15 @@ def _aligned(table: Table) -> Iterator[str]:
         yield gap.join(cells).rstrip()
 
 
-def _wrapped(text: str) -> str:
+def wrapped(text: str) -> str:
     return textwrap.fill(printable(text), WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def as_text(drawn: Iterable[Table]) -> str:
     blocks = []
     for table in drawn:
-        blocks.append("\n".join([_wrapped(table.title), *_aligned(table)]))
-        blocks.append("\n".join(map(_wrapped, table.sentences)))
+        blocks.append("\n".join([wrapped(table.title), *_aligned(table)]))
+        blocks.append("\n".join(map(wrapped, table.sentences)))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -56,8 +56,8 @@ def definitions(title: str, entries: Mapping[str, str]) -> str:
     wrapper = textwrap.TextWrapper(WIDTH - width, break_on_hyphens=False, break_long_words=False)
     lines = [title]
     for term, text in entries.items():
-        wrapped = [line for part in text.splitlines() for line in wrapper.wrap(printable(part))]
-        lines.append(f"  {term}".ljust(width) + ("\n" + " " * width).join(wrapped))
+        parts = [line for part in text.splitlines() for line in wrapper.wrap(printable(part))]
+        lines.append(f"  {term}".ljust(width) + ("\n" + " " * width).join(parts))
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from layerprof.report.attribution import what_to_attack
 from layerprof.report.cells import (
     at_lengths,
     by_series,
@@ -71,25 +72,10 @@ def _part_cells(part: Part) -> dict[str, str]:
     }
 
 
-def _what_to_attack(parts: Sequence[Part]) -> str:
-    total = sum(part.total_ms for part in parts)
-    excess = {part.name: part.total_ms - part.floor_ms for part in parts if part.floor_ms}
-    largest = max(parts, key=lambda part: excess.get(part.name, 0.0) if excess else part.total_ms)
-    gain = excess.get(largest.name, largest.total_ms)
-    opening = f"Attack {largest.name} first: it takes {largest.share:.0%} of the time"
-    if gain <= 0 or gain >= total:
-        return f"{largest.name} takes {largest.share:.0%} of the time."
-    limit = "At this device's floor it" if excess else "Removing it altogether"
-    return (
-        f"{opening}. {limit} would save {number(gain)} ms, and make the whole at most "
-        f"{total / (total - gain):.2f}x as fast."
-    )
-
-
 def breakdown_table(row: Row) -> Table:
     title = f"Where the time of {row.variant} goes{at_lengths([row])}"
     records = [_part_cells(part) for part in row.breakdown]
-    return Table.of(title, records, [_what_to_attack(row.breakdown)])
+    return Table.of(title, records, [what_to_attack(row.breakdown)])
 
 
 def series_table(rows: Sequence[Row]) -> Table:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from layerprof.report.attribution import explain_speedups
 from layerprof.report.cells import at_lengths, grouped, is_close, listing, number
 from layerprof.results.row import Row, Status
 from layerprof.results.speedup import speedup
@@ -50,6 +51,32 @@ def _fastest(rows: Sequence[Row]) -> Iterator[str]:
     yield f"{answer}." if best.seq is None else f"N={best.seq}: {answer}."
 
 
+def _kernels_ran(rows: Sequence[Row]) -> Iterator[str]:
+    def is_proved(row: Row) -> bool:
+        return row.status in (Status.OK, Status.UNCHECKED) and any(row.kernels.values())
+
+    timed = grouped((row for row in rows if row.step_ms), lambda row: row.variant)
+    if proved := [variant for variant, own in timed.items() if all(map(is_proved, own))]:
+        yield f"The kernels of {listing(proved)} really ran: the profiler saw them launched."
+
+
+def _values_right(rows: Sequence[Row]) -> Iterator[str]:
+    # Plain PyTorch's error is the yardstick, so its own rows show nothing.
+    right = [row for row in rows if row.status == Status.OK and row.error != row.plain_error]
+    if ratios := [row.error_ratio for row in right if row.error_ratio is not None]:
+        checked = "Outputs and gradients" if right[0].mode == "train" else "Outputs"
+        yield (
+            f"{checked} match fp32 in every ok row, with at most {max(ratios):.2f}x plain "
+            "PyTorch's error."
+        )
+
+
+def _too_long(rows: Sequence[Row]) -> Iterator[str]:
+    on_gpu = (row for row in rows if row.environment and row.environment.device_type == "cuda")
+    if any(row.status == Status.OOM and row.seq for row in on_gpu):
+        yield f"For the longest length that fits, run: layerprof fit {rows[0].layer}"
+
+
 def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
     usable = [row for row in rows if row.status != Status.INACCURATE]
     graphed = {(row.seq, row.variant.removesuffix("+graph")) for row in usable if _graphed(row)}
@@ -83,7 +110,7 @@ def _compile_payback(rows: Sequence[Row]) -> Iterator[str]:
         if row.eager_step_ms is None or row.status == Status.INACCURATE:
             continue
         cache = ", from a warm cache" if row.compile_cached else ""
-        breaks = f", graph breaks: {row.graph_breaks}" if row.graph_breaks else ""
+        breaks = f", graph breaks: {row.graph_breaks or 'none'}"
         steps = row.compile_payback_steps
         outcome = f"pays after {steps:,} steps" if steps else "does not pay"
         yield (
@@ -148,9 +175,13 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
     return [
         *_different_functions(rows),
         *(sentence for length in lengths for sentence in _fastest(length)),
+        *_kernels_ran(rows),
+        *_values_right(rows),
+        *explain_speedups(rows),
         *_overheads(rows),
         *_host_bound(rows),
         *_compile_payback(rows),
         *_remarks(rows),
+        *_too_long(rows),
         *_conditions(rows),
     ]

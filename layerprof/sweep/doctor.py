@@ -1,7 +1,7 @@
 """`layerprof doctor`: launches every backend for real, and names the cause of each failure."""
 
-from layerprof.report.cells import kernel_name
-from layerprof.report.formats import definitions
+from layerprof.report.cells import kernel_name, listing
+from layerprof.report.formats import definitions, wrapped
 from layerprof.results.ready import Ready
 from layerprof.results.row import FAILURES, Row, Status
 from layerprof.spec.case import Case, Settings
@@ -45,7 +45,8 @@ def _launch(station: Station, case: Case, variants: list[Variant]) -> list[Row]:
 
 def _finding(row: Row, does_not_load: str | None) -> str:
     if row.status == Status.OK:
-        launched = [kernel_name(names[0])[:60] for names in row.kernels.values() if names]
+        first = (kernel_name(names[0]) for names in row.kernels.values() if names)
+        launched = [name.partition("(")[0][:60] for name in first]
         return "ok" + f": launched {', '.join(dict.fromkeys(launched))}" * bool(launched)
     causes = dict.fromkeys(filter(None, [row.detail, does_not_load]))
     return f"{row.status}: {'. Also, '.join(causes)}"
@@ -73,6 +74,16 @@ def _sanitized(station: Station, sweep: Sweep) -> tuple[dict[str, str], bool]:
     return findings, not failed and all(finding.clean for finding in found.values())
 
 
+def _answer(rows: list[Row], broken: list[str], clean: bool) -> str:
+    absent = [row.variant for row in rows if row.status != Status.OK and row.variant not in broken]
+    problems = [f"Broken here: {listing(broken, 20)}."] * bool(broken)
+    problems += [f"Not usable here: {listing(absent, 20)}."] * bool(absent)
+    problems += [f"The run under {TOOL} was not clean."] * (not clean)
+    return " ".join(
+        [*problems, "The causes are above."] if problems else ["Everything works here."]
+    )
+
+
 def examine(
     device: str | None, sanitizing: bool = False, plugins: list[str] | None = None
 ) -> tuple[str, bool]:
@@ -92,9 +103,11 @@ def examine(
         rows += _launch(station, small, modified)
         sanitized, clean = _sanitized(station, sweep) if sanitizing else ({}, True)
     findings = {row.variant: _finding(row, causes.get(row.variant)) for row in rows}
-    broken = [cause for cause in causes.values() if cause and "is not installed" not in cause]
-    healthy = not any(row.status in FAILURES for row in rows) and not (broken and not ready.no_gpu)
+    broken = [row.variant for row in rows if row.status in FAILURES]
+    if not ready.no_gpu:
+        broken += [name for name, why in causes.items() if why and "is not installed" not in why]
     sections = {"This machine": _machine(ready), f"A training step at N={seq}": findings}
     if sanitizing:
         sections[f"Under {TOOL}, at N={CASE.seq}"] = sanitized
-    return "\n\n".join(definitions(*section) for section in sections.items()), healthy and clean
+    blocks = [definitions(*section) for section in sections.items()]
+    return "\n\n".join([*blocks, wrapped(_answer(rows, broken, clean))]), clean and not broken

@@ -53,6 +53,7 @@ def test_on_a_cpu_it_says_what_works_and_how_to_get_the_rest(capsys, monkeypatch
     for expected in (
         "torch ok",
         "sdpa ok",
+        "Not usable here: cueq-attn, cueq-mul,",
         "cueq unavailable: needs an NVIDIA GPU",
         "compute-sanitizer unavailable: it is not installed; it comes with the CUDA Toolkit",
     ):

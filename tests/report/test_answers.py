@@ -1,0 +1,57 @@
+"""The sentences that say what ran, whether it was right, and why a speed-up is what it is."""
+
+import pytest
+
+from layerprof.report.verdict import verdicts
+from layerprof.results.row import OUTSIDE, Part, Status
+from tests.report import made_up
+
+
+def said(rows, words):
+    return [sentence for sentence in verdicts(rows) if words in sentence]
+
+
+def test_kernels_are_said_to_have_run_only_if_they_did_at_every_length():
+    rows = made_up.run(("torch", "cueq", "fused"))
+    for row in rows:
+        row.kernels = {} if row.variant == "torch" else {"attention": ["a_kernel"]}
+    assert "of cueq and fused really" in said(rows, "really ran")[0]
+    rows[1].status = Status.FALLBACK
+    assert "of fused really" in said(rows, "really ran")[0]
+    rows[2].kernels = {"attention": []}
+    assert not said(rows, "really ran")
+
+
+def test_values_are_vouched_for_by_right_rows_other_than_the_yardstick():
+    plain = made_up.row(error=8e-3, plain_error=8e-3, error_ratio=1.0)
+    right = made_up.row(variant="cueq", error=9e-3, plain_error=8e-3, error_ratio=1.25)
+    wrong = made_up.row(variant="mine", error=0.1, error_ratio=9.0, status=Status.INACCURATE)
+    assert not said([plain, wrong], "match fp32")
+    assert "gradients match fp32 in every ok row, with at most 1.25x" in " ".join(
+        verdicts([plain, right, wrong])
+    )
+
+
+def test_running_out_of_memory_points_to_fit():
+    assert said([made_up.row(), made_up.failed(768)], "layerprof fit pairformer")
+    assert not said([made_up.row()], "layerprof fit")
+
+
+def broken_down(seq, ours):
+    rows = [row for row in made_up.run() if row.seq == seq]
+    for row, times in zip(rows, [{"attn": 6, "mul": 2, "mlp": 1, OUTSIDE: 1}, ours], strict=True):
+        row.breakdown = [Part(name=name, forward_ms=ms) for name, ms in times.items()]
+    return rows
+
+
+@pytest.mark.parametrize(("seq", "waits"), [(128, True), (768, False)])
+def test_a_speed_up_is_explained_by_the_share_that_it_touched(seq, waits):
+    rows = broken_down(seq, {"attn": 2, "mul": 1, "mlp": 1, OUTSIDE: 1})
+    (sentence,) = said(rows, " makes ")
+    assert "attn and mul 2.0 to 3.0x as fast. That was 80% of torch's GPU time" in sentence
+    assert "the whole is 2.00x as fast" in sentence
+    assert ("waits for the host" in sentence) == waits
+
+
+def test_a_compiled_step_has_no_sub_layers_to_explain_it():
+    assert not said(broken_down(768, {"(compiled)": 3}), " makes ")
