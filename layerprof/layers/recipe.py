@@ -41,7 +41,7 @@ class Recipe:
 
         It seeds afresh, because building draws differently for each source.
         """
-        torch.manual_seed(self.seed)
+        torch.manual_seed(self.seed + 1)  # with the weights' seed, inputs would repeat them
         tokens = token_mask(self.mask, self.batch, self.seq, self.device)
         return tokens, pair_mask(tokens)
 

@@ -50,6 +50,7 @@ BACKENDS: dict[str, dict[str, str | UserBackend]] = {
 class Preset:
     summary: str
     backends: dict[str, str]
+    whole_block: bool = False  # it switches whatever a layer has, and so says nothing of the layer
 
 
 PRESETS = {
@@ -60,10 +61,13 @@ PRESETS = {
     "cueq-tuned": Preset(
         "cuEquivariance at its fastest: bf16 multiplication, pair-bias attention, no graph breaks",
         dict.fromkeys(("attn", "mul", "bias"), "cueq-tuned"),
+        whole_block=True,
     ),
     "sdpa": Preset("triangle attention through scaled_dot_product_attention", {"attn": "sdpa"}),
     "trifast": Preset("triangle attention through trifast", {"attn": "trifast"}),
-    "fused": Preset("layerprof's own Triton kernels", dict.fromkeys(OPERATIONS, "fused")),
+    "fused": Preset(
+        "layerprof's own Triton kernels", dict.fromkeys(OPERATIONS, "fused"), whole_block=True
+    ),
 }
 MODIFIERS = ("compile", "graph")
 
@@ -161,9 +165,9 @@ def set_backend(name: str, operation: str, backend: UserBackend | None) -> None:
 
 
 def operations_switched(defaults: Iterable[str]) -> set[str]:
-    """By a layer's default variants, less those that switch whatever a layer has."""
-    presets = (PRESETS[name].backends for name in defaults if name in PRESETS)
-    return {operation for backends in presets if "bias" not in backends for operation in backends}
+    """By a layer's default variants."""
+    presets = (PRESETS[name] for name in defaults if name in PRESETS)
+    return {op for preset in presets if not preset.whole_block for op in preset.backends}
 
 
 def with_registered(defaults: tuple[str, ...]) -> tuple[str, ...]:
