@@ -5,6 +5,7 @@ Compares the output of 48 blocks with fp32, and trains a small stack with each v
 
 import argparse
 import copy
+from statistics import fmean
 
 import torch
 from boltz.model.layers.pairformer import PairformerModule
@@ -17,8 +18,8 @@ MOST_ERROR = 1.5  # times plain PyTorch's
 targets = Targets()
 
 
-def stack(blocks):
-    return layerprof.randomize(PairformerModule(384, 128, blocks, v2=True), seed=0).to(DEVICE)
+def stack(blocks, seed=0):
+    return layerprof.randomize(PairformerModule(384, 128, blocks, v2=True), seed).to(DEVICE)
 
 
 def switched(model, variant):
@@ -44,9 +45,9 @@ def depth(n, blocks):
         targets.hold(ours <= MOST_ERROR * plain, finding)
 
 
-def losses(model, n, steps):
+def losses(model, n, steps, seed):
     """Each track learns to mix its input's channels, with dropout, on new data at every step."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     optimizer, found = torch.optim.Adam(model.parameters(), 1e-3), []
     for _ in range(steps):
         inputs = random_inputs(n)
@@ -61,17 +62,19 @@ def losses(model, n, steps):
     return torch.stack(found)
 
 
-def training(n, steps):
-    curves = {
-        name: losses(switched(stack(2), name), n, steps) for name in ("torch", "cueq", "fused")
-    }
-    plain = curves.pop("torch")
-    targets.hold(plain[-1] < plain[0] / 2, f"the loss falls from {plain[0]:.3f} to {plain[-1]:.3f}")
-    apart = {name: (curve / plain - 1).abs() for name, curve in curves.items()}
-    said = ", ".join(
-        f"{name} {gap.mean():.2e} (most {gap.max():.2e})" for name, gap in apart.items()
-    )
-    targets.hold(apart["fused"].mean() <= apart["cueq"].mean(), f"mean gap to plain's loss: {said}")
+def training(n, steps, seeds):
+    """Rounding sends each run its own way, so one seed cannot rank two variants."""
+    gaps = {"cueq": [], "fused": []}
+    for seed in range(seeds):
+        plain = losses(stack(2, seed), n, steps, seed)
+        for name, found in gaps.items():
+            curve = losses(switched(stack(2, seed), name), n, steps, seed)
+            found.append((curve / plain - 1).abs().mean().item())
+        said = ", ".join(f"{name} {found[-1]:.2%}" for name, found in gaps.items())
+        finding = f"seed {seed}: the loss falls from {plain[0]:.3f} to {plain[-1]:.3f}; gap {said}"
+        targets.hold(plain[-1] < plain[0] / 2, finding)
+    theirs, ours = map(fmean, gaps.values())
+    targets.hold(ours <= theirs, f"mean gap to plain's loss: cueq {theirs:.2%}, fused {ours:.2%}")
 
 
 if __name__ == "__main__":
@@ -79,7 +82,8 @@ if __name__ == "__main__":
     parser.add_argument("--seq", type=int, default=128)
     parser.add_argument("--blocks", type=int, default=48)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     depth(options.seq, options.blocks)
-    training(options.seq, options.steps)
+    training(options.seq, options.steps, options.seeds)
     targets.exit()
