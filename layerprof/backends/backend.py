@@ -1,5 +1,7 @@
 """What a backend is, and which modules it applies to."""
 
+import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,16 +18,31 @@ def _has(module: nn.Module, *names: str) -> bool:
     return all(hasattr(module, name) for name in names)
 
 
+def _is_named(module: nn.Module, pattern: str) -> bool:
+    return any(re.search(pattern, kind.__name__) for kind in type(module).__mro__)
+
+
+def _is_called_as_in_boltz(module: nn.Module) -> bool:
+    """Protenix's triangle attention has Boltz's parameters, and other arguments."""
+    _, *taken = inspect.signature(type(module).forward).parameters.values()
+    positional = {p.name for p in taken if p.kind is p.POSITIONAL_OR_KEYWORD}
+    return positional <= {"x", "mask", "chunk_size", "use_kernels"}
+
+
 # Modules are known by Boltz's parameter names, which the built-in block shares.
 PERFORMS: dict[str, Callable[[nn.Module], bool]] = {
     "attn": lambda m: (
-        _has(m, "mha", "layer_norm", "linear", "starting") or _has(m, "attention_core")
+        (_has(m, "mha", "layer_norm", "linear", "starting") and _is_called_as_in_boltz(m))
+        or _has(m, "attention_core")
     ),
-    "mul": lambda m: _has(m, "norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out"),
+    "mul": lambda m: (
+        _has(m, "norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
+        and _is_named(m, "Outgoing|Incoming")
+    ),
     "bias": lambda m: _has(m, "pre_norm_s", "attention") and hasattr(m.attention, "proj_z"),
     # Any MLP may have these names, so its class must say what it is.
     "transition": lambda m: (
-        "Transition" in type(m).__name__ and _has(m, "norm", "fc1", "fc2", "fc3")
+        _has(m, "norm", "fc1", "fc2", "fc3") and "Transition" in type(m).__name__
     ),
 }
 

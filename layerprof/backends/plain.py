@@ -97,7 +97,8 @@ def use_core(core: Core, module: Any) -> None:
 
 
 def is_outgoing(module: Any) -> bool:
-    return "Outgoing" in type(module).__name__  # Boltz records the direction nowhere else
+    """Boltz records the direction only in the name of the class."""
+    return any("Outgoing" in kind.__name__ for kind in type(module).__mro__)
 
 
 def triangle_multiplication(
@@ -141,7 +142,8 @@ def _with_dropout(
     if getattr(module, "adds_residual", False):
         return module(z, *others, use_kernels, dropout=dropout)
     # Under autocast the scale is fp32, and keeps the pair stream so.
-    return z + dropout.scale(block.transition_z.norm.weight.dtype) * module(z, *others)
+    scale = dropout.scale(block.transition_z.norm.weight.dtype)
+    return z + scale * module(z, *others, use_kernels)
 
 
 def _with_residual(module: Any, update: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
@@ -159,7 +161,6 @@ def pair_block(
     *_flags: bool,
     **_named_flags: bool,
 ) -> Tensor:
-    """The variant has chosen the kernels, so Boltz's flags reach only a fused module's fallback."""
     updated = partial(_with_dropout, block, use_kernels=use_kernels)
     z = updated(block.tri_mul_out, z, pair_mask)
     z = updated(block.tri_mul_in, z, pair_mask)

@@ -1,11 +1,13 @@
 """Turns variants into contenders: copies of a module that share its weights and run backends."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,10 +47,28 @@ def find_backend(operation: str, name: str) -> Backend:
     return Backend(install, proofs, needs_gpu=False)
 
 
+def _detach_forward(path: str, part: nn.Module, copies: dict[int, Any]) -> None:
+    """`deepcopy` keeps functions and weak references, which would go on calling the original."""
+    forward = vars(part).get("forward")
+    if isinstance(forward, FunctionType) and operations_in(part):
+        raise Unavailable(
+            f"the forward pass of {path or type(part).__name__} was replaced by a function, which "
+            "cannot be copied; use a subclass, or functools.partial with the module as an argument"
+        )
+    if isinstance(forward, partial):  # as in FairScale's checkpoints
+        arguments = [
+            weakref.ref(copies.get(id(item()), item())) if isinstance(item, weakref.ref) else item
+            for item in forward.args
+        ]
+        part.forward = partial(forward.func, *arguments, **forward.keywords)
+
+
 def twin(module: nn.Module, backends: Mapping[str, Backend]) -> nn.Module:
     """A copy with the same weights, not copies of them, whose operations run on `backends`."""
     shared: dict[int, Any] = {id(t): t for t in chain(module.parameters(), module.buffers())}
     copied = copy.deepcopy(module, shared)
+    for path, part in copied.named_modules():
+        _detach_forward(path, part, shared)
     install(copied, backends)
     return copied
 

@@ -7,12 +7,25 @@ import torch
 from torch import Tensor
 
 from layerprof.measuring.nested import map_tensors, tensor_paths, tensors_in
+from layerprof.measuring.workload import OutputMask
 
 _Slot = tuple[int, torch.Size, torch.dtype, torch.device]  # of an output
 
 
 def _is_mask(tensor: Tensor) -> bool:
     return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if not _is_strided(tensor) or tensor.is_contiguous():
+        return tensor.clone()
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        return tensor  # it is expanded, so nothing can write to it
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 class Arguments:
@@ -49,13 +62,27 @@ class Arguments:
         return {f"input {n}": leaf for n, leaf in enumerate(self.tensors) if leaf.requires_grad}
 
 
+class Copies:
+    """Of nested inputs, as a kernel sees them: with their strides, and one for each tensor."""
+
+    def __init__(self, nested: Any) -> None:
+        self._copies = {tensor: _copy(tensor) for tensor in dict.fromkeys(tensors_in(nested))}
+        self._versions = [copy._version for copy in self._copies.values()]
+        self.nested = map_tensors(self._copies.__getitem__, nested)
+
+    def were_edited(self) -> bool:
+        """By value too, since a raw kernel's writes are not counted."""
+        return any(
+            copy._version != version or (_is_strided(copy) and not torch.equal(copy, original))
+            for (original, copy), version in zip(self._copies.items(), self._versions, strict=True)
+        )
+
+
 class Outputs:
     """The masks over a workload's outputs, and gradients for them that every variant shares."""
 
-    def __init__(
-        self, masks: Tensor | Sequence[Tensor | None] | None, rounding: torch.dtype, seed: int
-    ) -> None:
-        self._masks = [masks] if isinstance(masks, Tensor) else list(masks or ())
+    def __init__(self, masks: OutputMask, rounding: torch.dtype, seed: int) -> None:
+        self._masks = [masks] if isinstance(masks, Tensor) else masks or ()
         self._rounding, self._seed = rounding, seed
         self._gradients: dict[_Slot, Tensor] = {}
         self._unsettled: list[_Slot] = []
@@ -77,7 +104,9 @@ class Outputs:
         return self._paths[index] if index < len(self._paths) else f"#{index}"
 
     def mask(self, index: int, output: Tensor) -> Tensor | None:
-        if index >= len(self._masks) or (mask := self._masks[index]) is None:
+        masks = self._masks
+        mask = masks(output) if callable(masks) else masks[index] if index < len(masks) else None
+        if mask is None:
             return None
         mask = mask.to(output.device, torch.bool)
         return mask.reshape(*mask.shape, *[1] * (output.ndim - mask.ndim))

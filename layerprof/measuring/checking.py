@@ -61,7 +61,9 @@ class Checker:
         with holdings.converted(_widen), exact.matmul_settings():
             in_fp32 = replace(bench, arguments=arguments, precision=exact)
             values = self._eager_values(self._reference, in_fp32, holdings.trainable())
-        outputs = {name: value for name, value in values.items() if name[0] == OUTPUT}
+        # Copies, since the variants may write to the buffer that the reference returned.
+        outputs = {name: value.clone() for name, value in values.items() if name[0] == OUTPUT}
+        values |= outputs
         carried = {
             name: [t for t in arguments.tensors if t.is_floating_point()] for name in outputs
         }

@@ -1,5 +1,6 @@
 """torch.compile, with an account of what was really compiled."""
 
+import inspect
 from collections import Counter
 from importlib import import_module
 from types import FunctionType
@@ -24,8 +25,14 @@ def _backward_outside_autocast() -> Any:
     return config.patch({"backward_pass_autocast": "off"} if known else {})
 
 
+def _isolation() -> dict[str, Any]:
+    """After a graph break, inner functions' compilations would count against the caller's limit."""
+    known = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if known else {}
+
+
 class Compiled:
-    """A function compiled for static shapes, apart from every other compilation."""
+    """A function compiled afresh, for static shapes."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -35,7 +42,8 @@ class Compiled:
         self._has_run = False
         # Dynamo keeps its cache, and its decisions to skip a frame, on the code object.
         entry = FunctionType(_call.__code__.replace(), _call.__globals__)
-        self._entry = torch.compile(entry, backend=self._counting_inductor, dynamic=False)
+        backend = self._counting_inductor
+        self._entry = torch.compile(entry, backend=backend, dynamic=False, **_isolation())
 
     def _counting_inductor(self, graph: Any, example_inputs: Any) -> Function:
         compiled = torch._dynamo.lookup_backend("inductor")(graph, example_inputs)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,12 @@ from layerprof.spec.errors import UsageError
 
 _DEEPEST = 5
 _LARGEST_CONTAINER = 1000
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """With those of its inner functions, such as the lambda that a checkpoint takes."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _reachable_from(value: Any) -> dict[str, Any]:
@@ -26,10 +32,10 @@ def _reachable_from(value: Any) -> dict[str, Any]:
         except ValueError:  # a closure variable that is not bound yet
             return {}
         from_torch = value.__globals__.get("__name__", "").partition(".")[0] == "torch"
-        used = {} if from_torch else variables.globals
+        names, known = _names_in(value.__code__), value.__globals__
+        used = {} if from_torch else {name: known[name] for name in names if name in known}
         # Such as `models.net`, where `models` is a Python module.
         homes = [vars(home) for home in used.values() if isinstance(home, ModuleType)]
-        names = value.__code__.co_names
         members = {name: home[name] for home in homes for name in names if name in home}
         used = {**used, **{k: v for k, v in members.items() if isinstance(v, nn.Module)}}
         defaults = _reachable_from(value.__defaults__) | (value.__kwdefaults__ or {})

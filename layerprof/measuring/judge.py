@@ -156,8 +156,20 @@ class Judge:
             for name, error in errors.relative.items()
             if name[0] != SUB_LAYER or error < _OTHER_QUANTITY
         }
-        worst = max(ratios, key=ratios.__getitem__, default=None)
+        doubtful = [
+            name
+            for name, ratio in ratios.items()
+            if ratio > TOLERATED_RATIO
+            and self.plain.relative.get(name) == math.inf
+            and errors.relative[name] < _USELESS_YARDSTICK
+        ]
+        worst = max((n for n in ratios if n not in doubtful), key=ratios.__getitem__, default=None)
         verdict = Verdict(errors, ratios[worst] if worst else 0.0, worst)
+        if doubtful:
+            verdict.incomplete = (
+                f"plain PyTorch's {' '.join(doubtful[0])} is not finite at this precision, so "
+                "there is no error to compare with"
+            )
         if not all(map(math.isfinite, self._sizes.values())):
             verdict.empty = "the fp32 reference is not finite"
         elif worst and verdict.ratio > TOLERATED_RATIO:

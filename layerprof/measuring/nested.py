@@ -1,7 +1,7 @@
 """Tensors inside tuples, lists, dicts and dataclasses."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,11 @@ def map_tensors(convert: Callable[[Tensor], Tensor], nested: Any) -> Any:
 def _map_leaf(convert: Callable[[Tensor], Tensor], leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return convert(leaf)
-    if is_dataclass(leaf) and not isinstance(leaf, type):
+    if isinstance(leaf, MutableMapping):  # of a class that PyTorch does not know
+        leaf = copy.copy(leaf)
+        for key, item in list(leaf.items()):
+            leaf[key] = map_tensors(convert, item)
+    elif is_dataclass(leaf) and not isinstance(leaf, type):
         leaf = copy.copy(leaf)
         for field in fields(leaf):
             object.__setattr__(leaf, field.name, map_tensors(convert, getattr(leaf, field.name)))

@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from layerprof.measuring.arguments import Arguments, Outputs
+from layerprof.measuring.arguments import Arguments, Copies, Outputs
 from layerprof.measuring.device import Device, DeviceFault, is_out_of_memory
 from layerprof.measuring.holdings import Holdings
-from layerprof.measuring.nested import map_tensors, tensors_in
+from layerprof.measuring.nested import tensors_in
 from layerprof.measuring.precision import Precision
 from layerprof.measuring.workload import Function
 from layerprof.spec.errors import UsageError, describe
@@ -86,11 +86,10 @@ class Step:
         found: dict[Tensor, Tensor | None] = {}
         try:
             with torch.set_grad_enabled(bench.train):
-                if self.copies_inputs:
-                    call = map_tensors(Tensor.clone, call)
+                copies = Copies(call) if self.copies_inputs else None
                 self._set_gradients_aside(self._leaves, found)
                 mark()
-                outputs = self._forward(*call)
+                outputs = self._forward(*(copies.nested if copies else call))
                 mark()
                 if bench.train:
                     if first:
@@ -98,8 +97,8 @@ class Step:
                         self._leaves = list(found)
                     self._backward(outputs)
                     mark()
-            if first and self.copies_inputs:
-                self.copies_inputs = any(copy._version for copy in tensors_in(call))
+            if first and copies:
+                self.copies_inputs = copies.were_edited()
             self._has_run = True
             gradients = {leaf: leaf.grad for leaf in found}
             return Outcome([output.detach() for output in outputs], gradients)
@@ -131,6 +130,11 @@ class Step:
         torch.autograd.backward(list(tracked.values()), gradients)
 
 
+def _on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = Copies((args, kwargs)).nested
+    return function(*args, **kwargs)
+
+
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     # One for all captures, because cuBLAS keeps a workspace for every stream that it meets.
@@ -151,11 +155,7 @@ class GraphedStep:
             step.run()
         device.synchronize()
         if step.copies_inputs:  # the copy must be part of every replay
-            edits = step.function
-            step.copies_inputs = False
-            step.function = lambda *args, **kwargs: edits(
-                *map_tensors(Tensor.clone, args), **map_tensors(Tensor.clone, kwargs)
-            )
+            step.copies_inputs, step.function = False, partial(_on_copies, step.function)
         device.release_cache()
         self.pool_bytes: list[int] = []  # after each pass
         self.kept_bytes: list[int] = []

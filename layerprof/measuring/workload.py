@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from layerprof.measuring.contender import Proof
 
 Function = Callable[..., Any]
+OutputMask = Tensor | Sequence[Tensor | None] | Callable[[Tensor], Tensor | None] | None
 
 
 class Cost(NamedTuple):
@@ -57,8 +58,8 @@ class Workload:
         variants: modules or other callables, by name.
         inputs, kwargs: the arguments of each; tensors may be nested.
         reference: another reference, for all variants or by variant name.
-        output_mask: true where an output counts; one tensor, or one (or None) for each output.
-            Its dimensions match the leading ones of the output.
+        output_mask: true where an output counts; one tensor, one (or None) for each output, or a
+            function from an output to its mask. Its dimensions are the output's leading ones.
         flops, bytes: the cost of one forward pass.
         parts: the cost of each sub-module to list in a breakdown, by the last part of its name.
             It covers all the sub-modules of that name.
@@ -73,7 +74,7 @@ class Workload:
     inputs: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     reference: Function | Mapping[str, Function] | None = None
-    output_mask: Tensor | Sequence[Tensor | None] | None = None
+    output_mask: OutputMask = None
     flops: float | None = None
     bytes: float | None = None
     parts: Mapping[str, Cost] = field(default_factory=dict)

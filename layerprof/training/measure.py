@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from layerprof.backends.swapping import line_up, operations_in
@@ -16,13 +17,14 @@ from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.nested import tensors_in
 from layerprof.measuring.session import Session
 from layerprof.measuring.trace import profiler_in_use
-from layerprof.measuring.workload import Function, Workload
+from layerprof.measuring.workload import Function, Traits, Workload
 from layerprof.report.results import Results
 from layerprof.spec.case import MODES, PRECISIONS, Case
-from layerprof.spec.errors import UsageError, choose
+from layerprof.spec.errors import Unavailable, UsageError, choose
 from layerprof.spec.settings import read_settings
 from layerprof.spec.variants import PLAIN, parse_variants
-from layerprof.training.accelerate import unswitched
+from layerprof.training.accelerate import is_switched, proofs_in, unswitched
+from layerprof.training.padding import real_tokens
 
 _ACCELERATED = "accelerated"
 
@@ -58,19 +60,18 @@ def measure(
     flags |= {"no_check": no_check, "seed": seed, "label": label}
     settings = read_settings({name: value for name, value in flags.items() if value is not None})
     workload = _workload(target, inputs, {**(kwargs or {}), **keywords})
-    own = list(workload.variants)
-    if own == [PLAIN] and (plain := unswitched(workload.baseline)):
-        # Or `torch` would name other kernels, and they would be their own yardstick.
-        workload = replace(workload, variants={PLAIN: plain, _ACCELERATED: workload.baseline})
-        own = [_ACCELERATED]
+    own, given = list(workload.variants), workload.baseline
+    if swappable := isinstance(given, nn.Module) and bool(operations_in(given)):
+        if workload.output_mask is None:
+            workload = replace(workload, output_mask=real_tokens(given, workload))
+        if own == [PLAIN] and is_switched(given):
+            workload, own = _beside_its_plain_form(given, workload), [_ACCELERATED]
     names = [variant] if isinstance(variant, str) else variant or own
-    swappable = bool(operations_in(workload.baseline))
     variants = parse_variants(
         names, workload.variants, swappable, compile=compile, graph=cuda_graph
     )
-    baseline = workload.baseline
     case = Case(
-        layer=getattr(baseline, "__name__", type(baseline).__name__),
+        layer=getattr(given, "__name__", type(given).__name__),
         mode=choose("mode", mode, MODES),
         precision=choose("precision", precision, PRECISIONS),
     )
@@ -103,6 +104,17 @@ def _workload(target: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) ->
         for name, function in named.items()
     }
     return Workload(unwrapped, inputs, keywords)
+
+
+def _beside_its_plain_form(model: nn.Module, workload: Workload) -> Workload:
+    """Or `torch` would name other kernels, and they would be their own yardstick."""
+    try:
+        variants = {PLAIN: unswitched(model), _ACCELERATED: model}
+    except Unavailable as error:
+        raise UsageError(f"cannot check a switched model: {error}") from error
+    return replace(
+        workload, variants=variants, traits={_ACCELERATED: Traits(proofs=proofs_in(model))}
+    )
 
 
 def _device_of(workload: Workload) -> Device:

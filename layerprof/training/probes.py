@@ -7,6 +7,7 @@ the fast path of PyTorch's transformer layers. It never touches `forward`.
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -45,6 +46,10 @@ class _Probe:
                 del self._attributes[self._slot]
             else:
                 self._attributes[self._slot] = self._displaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For modules, such as Lightning's, that would otherwise copy or pickle it."""
+        return itemgetter(0), ([self._displaced],)
 
     @only_callees_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

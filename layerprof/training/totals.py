@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from layerprof.report.cells import grouped
+from layerprof.results.row import OUTSIDE
 
 MODEL = "(model)"
-OUTSIDE = "(outside)"
 
 
 class Cost(NamedTuple):

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from layerprof.report.cells import listing, number
 from layerprof.report.tables import Table
+from layerprof.results.row import OUTSIDE
 from layerprof.stats import TIE_BAND
-from layerprof.training.totals import MODEL, OUTSIDE, ModuleRow, RankReport, Totals
+from layerprof.training.totals import MODEL, ModuleRow, RankReport, Totals
 
 _MOST_TABLES = 4
 _MOST_ROWS = 40

@@ -27,7 +27,7 @@ def _why_no_gpu() -> str | None:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        return describe(error).removeprefix("RuntimeError: ").partition(". ")[0]
+        return "torch says: " + describe(error).removeprefix("RuntimeError: ").partition(". ")[0]
     return "torch finds none"
 
 

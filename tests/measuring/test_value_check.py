@@ -1,5 +1,7 @@
 import copy
 import runpy
+from collections import UserDict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -203,6 +205,7 @@ def test_a_gradient_that_is_only_rounding_does_not_set_the_error(x):
     assert row.error < 1
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_runs_beside_its_original(x):
     module = Residual()
     variants = {"plain": module, "script": torch.jit.script(module)}
@@ -230,3 +233,58 @@ def test_a_sub_layer_that_adds_its_residual_is_not_blamed_for_rounding_the_strea
     variants = {"plain": Joined(update), "same": Joined(update, 1), "off": Joined(update, 1.03)}
     found = statuses(variants, x, mode="infer", precision="bf16")
     assert found == {"plain": "ok", "same": "ok", "off": "inaccurate"}
+
+
+def test_a_variant_that_ignores_strides_is_caught():
+    q = torch.randn(64, 192).chunk(3, -1)[0]
+    variants = {"right": torch.sin, "wrong": lambda q: q.as_strided(q.shape, (64, 1)).sin()}
+    assert statuses(variants, q) == {"right": "ok", "wrong": "inaccurate"}
+
+
+def test_a_tensor_that_is_passed_twice_is_one_tensor_in_the_check(x):
+    variants = {"right": torch.mul, "wrong": lambda q, k: q * k * (5 if q is k else 1)}
+    assert statuses(variants, x, x)["wrong"] == "inaccurate"
+
+
+def test_variants_that_share_an_output_buffer_are_still_compared(x):
+    out = torch.empty_like(x)
+    variants = {name: partial(torch.mul, other=n, out=out) for name, n in (("a", 2), ("b", 3))}
+    assert statuses(variants, x, mode="infer") == {"a": "ok", "b": "inaccurate"}
+
+
+def test_a_raw_write_to_an_input_does_not_reach_the_callers(x):
+    def raw(x):
+        x.numpy()[:] *= 1.01
+        return x
+
+    before = x.clone()
+    only_row(raw, x, mode="infer")
+    assert torch.equal(x, before)
+
+
+GLOBAL_LAYER = nn.Linear(64, 64)
+
+
+def test_a_module_named_in_an_inner_function_is_found(x):
+    def right(x):
+        return (lambda: GLOBAL_LAYER(x))()
+
+    def frozen(x):
+        return (lambda: x @ GLOBAL_LAYER.weight.detach().T + GLOBAL_LAYER.bias)()
+
+    assert statuses({"right": right, "frozen": frozen}, x)["frozen"] == "inaccurate"
+
+
+def test_tensors_in_a_mapping_of_the_users_own_get_gradients(x):
+    layer = nn.Linear(64, 64)
+    variants = {"right": lambda d: layer(d["x"]), "wrong": lambda d: layer(d["x"].detach())}
+    assert statuses(variants, UserDict(x=x)) == {"right": "ok", "wrong": "inaccurate"}
+
+
+def test_where_the_baseline_overflows_only_a_gross_error_is_called_wrong(x):
+    def overflows(x):
+        return x if not torch.is_autocast_enabled("cpu") else x * torch.inf
+
+    variants = {"plain": lambda x: overflows(x.sin()), "near": lambda x: 1.02 * x.sin()}
+    found = statuses(variants | {"far": torch.cos}, x, mode="infer")
+    assert found == {"plain": "inaccurate", "near": "unchecked", "far": "inaccurate"}

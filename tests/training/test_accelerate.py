@@ -1,13 +1,17 @@
 import copy
 import pickle
+from contextlib import suppress
 from functools import partial
 
 import pytest
 import torch
 
 import layerprof
+from layerprof.backends.plain import attention_core, is_outgoing
 from layerprof.layers.building import build_workload
 from layerprof.spec.case import Case
+from layerprof.spec.variants import set_backend
+from layerprof.training.accelerate import proofs_in
 
 pairformer = pytest.importorskip("boltz.model.layers.pairformer")
 
@@ -54,21 +58,68 @@ def test_a_copy_stands_alone_and_can_be_restored(stack, clone, monkeypatch):
     assert attributes(copied) == before
 
 
-def test_measure_holds_a_switched_model_to_the_plain_one(stack):
-    from layerprof.backends.plain import attention_core
-    from layerprof.spec.variants import set_backend
+def measured(model, mask=None, **flags):
+    mask = torch.ones(1, 5) if mask is None else mask
+    inputs = torch.randn(1, 5, 32), torch.randn(1, 5, 5, 64), mask, mask[..., None] * mask[:, None]
+    rows = layerprof.measure(model, *inputs, mode="infer", effort="quick", **flags)
+    return {row.variant: row.status for row in rows}
 
+
+@pytest.mark.parametrize("in_fairscale", [False, True])
+def test_measure_holds_a_switched_model_to_the_plain_one(stack, in_fairscale):
+    if in_fairscale:
+        pytest.importorskip("fairscale.nn.checkpoint").checkpoint_wrapper(stack.layers[0])
+        del stack.layers[1]
     layerprof.register_backend("off", "attn", lambda *given: 1.5 * attention_core(*given))
     try:
         layerprof.accelerate(stack, "off")
     finally:
         set_backend("off", "attn", None)
     switched = outputs(stack)
-    inputs = torch.randn(1, 5, 32), torch.randn(1, 5, 5, 64), torch.ones(1, 5), torch.ones(1, 5, 5)
-    for variant, expected in [(None, ("accelerated", "inaccurate")), ("torch", ("torch", "ok"))]:
-        (row,) = layerprof.measure(stack, *inputs, variant=variant, mode="infer", effort="quick")
-        assert (row.variant, row.status) == expected
+    assert measured(stack) == {"accelerated": "inaccurate"}
+    assert measured(stack, variant=["torch", "sdpa"]) == {"torch": "ok", "sdpa": "ok"}
     torch.testing.assert_close(outputs(stack), switched)
+
+
+def test_the_modules_that_were_switched_owe_a_proof(stack):
+    layerprof.accelerate(stack.layers[1], "sdpa")
+    (proof,) = proofs_in(stack)
+    assert {layer.path for layer in proof.layers} == {
+        "layers.1.tri_att_start",
+        "layers.1.tri_att_end",
+    }
+
+
+def test_measure_leaves_padding_out_of_the_check(stack):
+    padded = torch.tensor([[1.0, 1, 1, 0, 0]])
+    assert measured(stack, padded, variant=["torch", "sdpa"]) == {"torch": "ok", "sdpa": "ok"}
+
+
+def test_a_forward_pass_that_cannot_be_copied_is_not_passed_off_as_switched(stack):
+    original = stack.layers[0].forward
+    stack.layers[0].forward = lambda *given: original(*given)
+    assert measured(stack, variant=["torch", "sdpa"]) == {"torch": "ok", "sdpa": "unavailable"}
+
+
+def test_a_subclass_keeps_its_direction_and_another_signature_is_left_alone(stack):
+    block = stack.layers[0]
+    assert is_outgoing(type("Renamed", (type(block.tri_mul_out),), {})(64))
+
+    class Protenix(type(block.tri_att_start)):
+        def forward(self, x, mask=None, chunk_size=None, triangle_attention="torch"): ...
+
+    block.tri_att_start.__class__ = Protenix
+    assert list(layerprof.accelerate(block, "sdpa").modules) == ["tri_att_end"]
+
+
+def test_an_operation_that_is_not_switched_still_follows_use_kernels(stack, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    layerprof.accelerate(stack, "transition=fused")
+    told = []
+    stack.layers[0].tri_mul_out.register_forward_pre_hook(lambda _, given: told.append(given[2]))
+    with suppress(ImportError):  # Boltz then imports cuEquivariance
+        outputs(partial(stack, use_kernels=True))
+    assert told == [True]
 
 
 def test_it_reaches_the_pair_block_inside_an_msa_block():

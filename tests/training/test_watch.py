@@ -214,6 +214,14 @@ def test_a_finished_profile_holds_no_model_and_pickles():
     assert pickle.loads(pickle.dumps(profile)).rows() == profile.rows()
 
 
+def test_a_module_that_pickles_itself_leaves_the_probe_out():
+    model = nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 8))
+    with layerprof.watch(model):
+        model(sample())[0].sum().backward()
+        copied = pickle.loads(pickle.dumps(model))
+    assert all(module._compiled_call_impl is None for module in copied.modules())
+
+
 def test_copies_and_other_threads_are_not_watched():
     model = Stack()
     with layerprof.watch(model) as profile:
