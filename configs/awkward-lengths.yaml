@@ -3,4 +3,4 @@
 layer: pairformer
 seq: [100, 101, 128, 129, 255, 256, 383, 384, 500, 512]
 mask: padded
-variant: [torch, cueq, cueq-tuned]
+variant: [torch, cueq, cueq-tuned, fused]

@@ -2,5 +2,5 @@
 layer: pairformer
 mode: infer
 seq: [768, 1024, 1536, 2048, 2560]
-variant: [torch, cueq, cueq-tuned]
+variant: [torch, cueq, cueq-tuned, fused]
 effort: quick

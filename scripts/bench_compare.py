@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 import layerprof
-from layerprof.report.compare import Difference, Trend, differences
+from layerprof.report.differences import Difference, Trend, differences
 
 HOST_BOUND, GPU_BOUND = 128, 384
 SLOWDOWN = 0.10

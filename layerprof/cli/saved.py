@@ -9,6 +9,12 @@ from layerprof.spec.errors import UsageError, choose
 from layerprof.spec.values import positive_number
 
 
+def show(output: str, aside: str) -> None:
+    print(output)
+    if aside:
+        print(aside, file=sys.stderr)
+
+
 def _fraction(percentage: str) -> float:
     text = percentage.strip()
     value = positive_number("--least-effect", text.removesuffix("%"))
@@ -34,17 +40,14 @@ def compare(old: Path, new: Path, /, *, least_effect: str = "5%", format: str = 
     format
         table (the default), markdown, csv or json.
     """
-    from layerprof.report.compare import differences, passes
     from layerprof.report.comparison import printed
+    from layerprof.report.differences import differences, passes
     from layerprof.report.formats import FORMATS
 
     effect, format = _fraction(least_effect), choose("format", format, FORMATS)
     old_rows, new_rows = read_rows(old), read_rows(new)
     found = differences(old_rows, new_rows, effect)
-    output, aside = printed(found, effect, format)
-    print(output)
-    if aside:
-        print(aside, file=sys.stderr)
+    show(*printed(found, effect, format))
     return int(not passes(found))
 
 

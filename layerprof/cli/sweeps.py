@@ -1,24 +1,20 @@
 """The commands that run many cases: a config file's, and the search for what fits."""
 
+import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from layerprof.cli.profile import GivenFlags, given, run_and_print
+from layerprof.cli.saved import show
 from layerprof.report.formats import printable
 
-if TYPE_CHECKING:
-    from layerprof.report.listings import Listing
 
-
-def _show(listing: "Listing", format: str) -> None:
-    output, aside = listing.printed(format)
-    print(output)
-    if aside:
-        print(aside, file=sys.stderr)
+def _written_at(path: Path | None) -> int | None:
+    return path.stat().st_mtime_ns if path and os.path.exists(path) else None  # noqa: PTH110
 
 
 def sweep(config: Path, /, *, dry_run: bool = False, flags: GivenFlags = None) -> int:
@@ -35,13 +31,16 @@ def sweep(config: Path, /, *, dry_run: bool = False, flags: GivenFlags = None) -
 
     request = load_config(config, given(flags))
     if dry_run:
-        _show(preview(request).listing(), request.format)
+        show(*preview(request).listing().printed(request.format))
         return 0
-    where = printable(str(request.out))
+    where, earlier = printable(str(request.out)), _written_at(request.out)
     try:
         code = run_and_print(request)
     except KeyboardInterrupt:
-        print(f"Finished rows are in {where}; --resume measures the rest.", file=sys.stderr)
+        advice = f"Finished rows are in {where}; --resume measures the rest."
+        if request.existing == "overwrite" and earlier and earlier == _written_at(request.out):
+            advice = f"No row was finished. {where} holds the earlier run; use --overwrite again."
+        print(advice, file=sys.stderr)
         raise
     print(f"The rows are in {where}", file=sys.stderr)
     return code
@@ -102,5 +101,5 @@ def fit(layer: str, /, *, flags: Annotated[FitFlags | None, Parameter(name="*")]
             limits.append(limit)
     finally:
         if limits:
-            _show(limits_listing(limits), request.format)
+            show(*limits_listing(limits).printed(request.format))
     return exit_code(limits, request.strict)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from layerprof.report.cells import at_lengths, listing, number
-from layerprof.results.row import OUTSIDE, Part, Row, Status
+from layerprof.results.row import OUTSIDE, Row, Status
 
 _LEAST_GAIN = 1.1  # a breakdown is one step, so a smaller one may be chance
 
 
-def what_to_attack(parts: Sequence[Part]) -> str:
+def what_to_attack(row: Row) -> str:
+    parts = row.breakdown
     total = sum(part.total_ms for part in parts)
     excess = {part.name: part.total_ms - part.floor_ms for part in parts if part.floor_ms}
     largest = max(parts, key=lambda part: excess.get(part.name, 0.0) if excess else part.total_ms)
@@ -17,9 +18,10 @@ def what_to_attack(parts: Sequence[Part]) -> str:
     if gain <= 0 or gain >= total:
         return f"{largest.name} takes {largest.share:.0%} of the time."
     limit = "At this device's floor it" if excess else "Removing it altogether"
+    wait = " on the GPU; the clock will follow only once the host keeps up" * row.host_bound
     return (
         f"{opening}. {limit} would save {number(gain)} ms, and make the whole at most "
-        f"{total / (total - gain):.2f}x as fast."
+        f"{total / (total - gain):.2f}x as fast{wait}."
     )
 
 

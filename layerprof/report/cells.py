@@ -21,12 +21,17 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def by_series(rows: Iterable[Row]) -> list[list[Row]]:
     """Rows that belong in one table: one run on one device, differing in length and variant."""
-    groups = grouped(rows, lambda row: (row.label, device_name(row), row.cold, row.series))
+    groups = grouped(rows, lambda row: (run_of(row), row.series))
     return [sorted(group, key=lambda row: row.seq or 0) for group in groups.values()]
 
 
 def device_name(row: Row) -> str:
     return row.environment.device if row.environment else "unknown device"
+
+
+def run_of(row: Row) -> tuple[str, ...]:
+    """What tells one run from another, in words."""
+    return row.label or "", device_name(row), "cold cache" if row.cold else ""
 
 
 def number(value: float | None) -> str:
@@ -42,13 +47,13 @@ def relative_error(value: float | None) -> str:
     return f"{value:.1e}".replace("e-0", "e-").replace("e+00", "") if value else "0"
 
 
-def is_close(ratio: float | None) -> bool:
+def is_close(ratio: float) -> bool:
     """Scattered samples give even a twofold gap an interval that reaches 1. That is no tie."""
-    return ratio is not None and 1 / _WIDEST_TIE <= ratio <= _WIDEST_TIE
+    return 1 / _WIDEST_TIE <= ratio <= _WIDEST_TIE
 
 
 def reads_as_tie(row: Row) -> bool:
-    return bool(row.tie) and is_close(row.speedup)
+    return bool(row.tie and row.speedup and is_close(row.speedup))
 
 
 def speedup_cell(row: Row) -> str:

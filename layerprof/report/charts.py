@@ -106,6 +106,16 @@ class _Strip:
         growth = curve.growth(lambda power: f"{power:.1f}".translate(_RAISED))
         return ": ".join(filter(None, [plain(curve.name, 60), growth]))
 
+    @property
+    def baseline(self) -> str | None:
+        """Of the first speed-up. One axis cannot rank those over different baselines."""
+        compared = (row for row in self.rows if row.speedup and row.variant != row.baseline)
+        return next((row.baseline for row in compared), None)
+
+    def _compared(self) -> list[Curve]:
+        baseline = self.baseline
+        return [c for c in self.curves if all(row.baseline in (baseline, None) for row in c.rows)]
+
     def _notes(self) -> Iterator[tuple[str, str]]:
         sound = [row for row in self.rows if is_sound(row)]
         key = [f"{'Bands' if self.as_lines else 'Time whiskers'}: 20th to 80th percentile."]
@@ -115,6 +125,8 @@ class _Strip:
             key.append("Dotted: GPU time, which the fit uses where a step waits for the host.")
         if doubts := listing(row.status for row in sound if row.status != Status.OK):
             key.append(f"{'Hollow or starred' if self.as_lines else 'Starred'}: {doubts}.")
+        if self.baseline and len(self._compared()) < len(self.curves):
+            key.append("Speed-ups over other baselines are not drawn.")
         if self.hidden:
             key.append(f"{self.hidden:,} more variants or runs are not drawn.")
         yield " ".join(key), MUTED
@@ -136,9 +148,8 @@ class _Strip:
 
     def _draw_panels(self, canvas: SubFigure) -> None:
         titles = {"step_ms": "Step time, ms", "peak_mib": "Peak memory, MiB"}
-        compared = [row for row in self.rows if row.speedup and row.variant != row.baseline]
-        if compared:
-            titles["speedup"] = f"Speed-up over {plain(listing(r.baseline for r in compared), 30)}"
+        if self.baseline:
+            titles["speedup"] = f"Speed-up over {plain(self.baseline, 30)}"
         shares = [1, 1, 1.35 if self.as_lines else 1][: len(titles)]
         left, gap = 0.0, 0.68
         for (figure, title), share in zip(titles.items(), shares, strict=True):
@@ -149,7 +160,7 @@ class _Strip:
             if figure == "speedup":
                 axes.axhline(1, color=MUTED, linewidth=0.7, zorder=0.9)
             draw = panels.against_length if self.as_lines and figure != "speedup" else panels.bars
-            draw(axes, self.curves, figure)
+            draw(axes, self._compared() if figure == "speedup" else self.curves, figure)
 
     def draw(self, canvas: SubFigure) -> None:
         canvas.text(*self._point(0.14), plain(self.title, 115), size=11.5, weight="bold", va="top")

@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from layerprof.report.cells import at_lengths, case_title, grouped, listing, number, relative_error
-from layerprof.report.compare import HOST_NOISE, Change, Difference, Trend, within
+from layerprof.report.differences import (
+    HOST_NOISE,
+    Change,
+    Difference,
+    Trend,
+    measured_in_common,
+    within,
+)
 from layerprof.report.formats import as_markdown, as_text, csv_text
 from layerprof.report.runs import facts
 from layerprof.report.tables import Table
@@ -84,11 +91,12 @@ def _reasons(found: Difference) -> Iterator[str]:
 
 
 def _host_moved(found: Difference) -> bool:
-    """Whether a step that was judged the same on the GPU changed by more than hosts differ."""
+    """Whether a step that was judged by its GPU work changed by more than hosts differ."""
     if not (found.old and found.old.step_ms and found.row.step_ms and found.time):
         return False
     ratio = found.row.step_ms / found.old.step_ms
-    return found.time.trend is Trend.SAME and not within(ratio, HOST_NOISE)
+    explained = found.time.trend is (Trend.UP if ratio > 1 else Trend.DOWN)
+    return found.time.figure != "step_ms" and not explained and not within(ratio, HOST_NOISE)
 
 
 def _disturbed(row: Row | None) -> bool:
@@ -112,10 +120,12 @@ def _sentences(series: Sequence[Difference]) -> Iterator[str]:
             f"The card was throttled or shared during the new run of {_named(disturbed)}, which "
             "could explain it."
         )
-    if moved := [found for found in series if _host_moved(found)]:
+    for found in filter(_host_moved, series):
+        assert found.old
         yield (
-            f"The step time of {_named(moved)} changed by more than {HOST_NOISE - 1:.0%} while its "
-            "GPU work did not: the host, or the Python around the kernels, differs."
+            f"The step time of {_named([found])} went from {number(found.old.step_ms)} to "
+            f"{number(found.row.step_ms)} ms, which its GPU work does not explain: the host, or "
+            "the Python around the kernels, differs."
         )
 
 
@@ -164,6 +174,8 @@ def _summary(found: Sequence[Difference], least_effect: float) -> str:
     """The answer. It holds no text of the user's, so it reads the same in every format."""
     if not any(d.old and d.new for d in found):
         return f"The runs have no case in common{_why_disjoint(found)}."
+    if not measured_in_common(found):
+        return "The new run measured none of the cases that the runs have in common."
     regressions = sum(d.is_regression for d in found)
     times = Counter(_word("time", d.time) for d in found if d.time)
     answer = _count(regressions, "regression") if regressions else "No regression"
@@ -208,7 +220,8 @@ def printed(found: Sequence[Difference], least_effect: float, format: str) -> tu
     draw = as_markdown if format == "markdown" else as_text
     ending = [draw(_environment_changes(found)), _summary(found, least_effect)]
     if format in ("table", "markdown"):
-        return "\n\n".join(filter(None, [draw(_case_tables(found)), *ending])), ""
+        cases = draw(_case_tables(found)) if any(d.old and d.new for d in found) else ""
+        return "\n\n".join(filter(None, [cases, *ending])), ""
     records = [_record(difference) for difference in found]
     if format == "json":
         output = msgspec.json.encode(records).decode()

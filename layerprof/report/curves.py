@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from layerprof.report.cells import device_name, grouped
+from layerprof.report.cells import grouped, run_of
 from layerprof.results.row import FAILURES, Row
 from layerprof.stats import growth_exponent
 
@@ -17,6 +17,8 @@ class Curve:
 
     def _growth(self, value: Callable[[Row], float | None]) -> float | None:
         rows = [row for row in self.rows if is_sound(row) and row.seq and row.seq > 0]
+        if len(rows) < 3:  # two lengths may lie either side of a step, as where chunking begins
+            return None
         return growth_exponent([row.seq or 0 for row in rows], [value(row) or 0 for row in rows])
 
     def growth(self, power: Callable[[float], str]) -> str:
@@ -39,22 +41,18 @@ def by_chart(rows: Sequence[Row]) -> list[list[Row]]:
     return list(grouped(rows, lambda row: row.series).values())
 
 
-def _run(row: Row) -> tuple[str, ...]:
-    return row.label or "", device_name(row), "cold cache" if row.cold else ""
-
-
 def shared_run(rows: Sequence[Row]) -> list[str]:
     """The label, device and cache state of a chart's rows; empty for any in which they differ."""
-    return [part[0] if len(set(part)) == 1 else "" for part in zip(*map(_run, rows), strict=True)]
+    return [part[0] if len(set(part)) == 1 else "" for part in zip(*map(run_of, rows), strict=True)]
 
 
 def curves(rows: Sequence[Row]) -> list[Curve]:
     """`rows` are those of one chart."""
     variants = {name: i for i, name in enumerate(dict.fromkeys(row.variant for row in rows))}
-    runs = {run: i for i, run in enumerate(dict.fromkeys(map(_run, rows)))}
+    runs = {run: i for i, run in enumerate(dict.fromkeys(map(run_of, rows)))}
     shared = shared_run(rows)
     found = []
-    for (variant, run), own in grouped(rows, lambda row: (row.variant, _run(row))).items():
+    for (variant, run), own in grouped(rows, lambda row: (row.variant, run_of(row))).items():
         apart = ", ".join(part for part in run if part and part not in shared)
         own.sort(key=lambda row: row.seq or 0)
         name = f"{variant} ({apart})" if apart else variant

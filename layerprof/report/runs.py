@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from layerprof.report.cells import device_name, listing, number
+from layerprof.report.cells import device_name, listing, number, run_of
 from layerprof.report.tables import Table
 from layerprof.results.files import read_rows
 from layerprof.results.row import Row
@@ -15,7 +15,7 @@ from layerprof.spec.errors import UsageError
 
 def latest(rows: Iterable[Row]) -> list[Row]:
     """Where one run holds a measurement twice, the later row counts."""
-    return list({(row.label, device_name(row), row.cold, row.key): row for row in rows}.values())
+    return list({(run_of(row), row.key): row for row in rows}.values())
 
 
 def read_runs(paths: Sequence[Path]) -> list[Row]:

@@ -75,7 +75,7 @@ def _part_cells(part: Part) -> dict[str, str]:
 def breakdown_table(row: Row) -> Table:
     title = f"Where the time of {row.variant} goes{at_lengths([row])}"
     records = [_part_cells(part) for part in row.breakdown]
-    return Table.of(title, records, [what_to_attack(row.breakdown)])
+    return Table.of(title, records, [what_to_attack(row)])
 
 
 def series_table(rows: Sequence[Row]) -> Table:

@@ -1,11 +1,14 @@
 """The answer in words, for the rows of one series."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from layerprof.report.attribution import explain_speedups
-from layerprof.report.cells import at_lengths, grouped, is_close, listing, number
+from layerprof.report.cells import at_lengths, grouped, is_close, listing, number, relative_error
 from layerprof.results.row import Row, Status
 from layerprof.results.speedup import speedup
+from layerprof.spec.case import Case
+from layerprof.spec.catalogue import find_layer
 
 
 def _step_ms(row: Row) -> float:
@@ -27,8 +30,8 @@ def _fastest(rows: Sequence[Row]) -> Iterator[str]:
     if not right:
         return
     best = right[0]
-    rivals = {row.variant: r.value for row in right[1:] if (r := speedup(best, row)) and r.is_tie}
-    ties = [name for name, ratio in rivals.items() if is_close(ratio)]
+    rivals = {row.variant: row for row in right[1:] if (r := speedup(best, row)) and r.is_tie}
+    ties = [name for name, row in rivals.items() if is_close(_step_ms(row) / _step_ms(best))]
     time = f"{number(best.step_ms)} ms"
     if len(timed) == 1:
         answer = f"{best.variant} takes {time}"
@@ -63,18 +66,36 @@ def _kernels_ran(rows: Sequence[Row]) -> Iterator[str]:
 def _values_right(rows: Sequence[Row]) -> Iterator[str]:
     # Plain PyTorch's error is the yardstick, so its own rows show nothing.
     right = [row for row in rows if row.status == Status.OK and row.error != row.plain_error]
-    if ratios := [row.error_ratio for row in right if row.error_ratio is not None]:
-        checked = "Outputs and gradients" if right[0].mode == "train" else "Outputs"
+    judged = [row for row in right if row.error is not None and row.plain_error is not None]
+    if worst := max(judged, key=lambda row: row.error or 0.0, default=None):
+        checked = "Outputs and gradients" if worst.mode == "train" else "Outputs"
+        others = any(row.step_ms and row.status != Status.OK for row in rows)
         yield (
-            f"{checked} match fp32 in every ok row, with at most {max(ratios):.2f}x plain "
-            "PyTorch's error."
+            f"{checked} are right{' in the rows marked ok' * others}: the largest error against "
+            f"fp32 is {relative_error(worst.error)}, where plain PyTorch's is "
+            f"{relative_error(worst.plain_error)}."
         )
 
 
 def _too_long(rows: Sequence[Row]) -> Iterator[str]:
     on_gpu = (row for row in rows if row.environment and row.environment.device_type == "cuda")
-    if any(row.status == Status.OOM and row.seq for row in on_gpu):
-        yield f"For the longest length that fits, run: layerprof fit {rows[0].layer}"
+    if not (short := [row for row in on_gpu if row.status == Status.OOM and row.seq]):
+        return
+    case, layer = short[0], find_layer(short[0].layer)
+    usual = Case(layer=case.layer, precision=layer.precision, batch=layer.batch)
+    words = ["layerprof", "fit", case.layer, "--variant", *dict.fromkeys(r.variant for r in short)]
+    for axis in ("source", "mode", "precision", "batch", "mask"):
+        if (value := getattr(case, axis)) != getattr(usual, axis):
+            words += [f"--{axis}", str(value)]
+    words += ["--set"] * bool(case.options) + [f"{k}={v}" for k, v in case.options.items()]
+    yield f"For the longest length that fits, run: {shlex.join(words)}"
+
+
+def _baselines(rows: Sequence[Row]) -> Iterator[str]:
+    over = grouped((row for row in rows if row.speedup), lambda row: row.baseline)
+    if len(over) > 1:
+        said = (f"{listing(row.variant for row in own)} over {name}" for name, own in over.items())
+        yield f"The speed-ups have different baselines: {'; '.join(said)}."
 
 
 def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
@@ -87,6 +108,8 @@ def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
         return
     shortest = [row for row in waiting if row.seq == waiting[0].seq]
     example = min(shortest, key=lambda row: row.gpu_ms or 0.0)
+    several = any(row.variant != example.variant for row in waiting)
+    who = f" ({listing(row.variant for row in waiting)})" * several
     if (example.seq, example.variant) in graphed:
         cure = f"{example.variant}+graph removes that wait"
     else:
@@ -95,8 +118,8 @@ def _host_bound(rows: Sequence[Row]) -> Iterator[str]:
             "GPU time; a larger batch would use the wait"
         )
     yield (
-        f"Bound by the host{at_lengths(waiting)}: {example.variant}{at_lengths([example])} keeps "
-        f"the GPU busy for {number(example.gpu_ms)} of its {number(example.step_ms)} ms, and "
+        f"Bound by the host{at_lengths(waiting)}{who}: {example.variant}{at_lengths([example])} "
+        f"keeps the GPU busy for {number(example.gpu_ms)} of its {number(example.step_ms)} ms, and "
         f"spends the rest waiting for Python to launch kernels ({example.launches} a step). {cure}."
     )
 
@@ -109,13 +132,18 @@ def _compile_payback(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         if row.eager_step_ms is None or row.status == Status.INACCURATE:
             continue
-        cache = ", from a warm cache" if row.compile_cached else ""
-        breaks = f", graph breaks: {row.graph_breaks or 'none'}"
-        steps = row.compile_payback_steps
-        outcome = f"pays after {steps:,} steps" if steps else "does not pay"
+        ran = " ran compiled" * (row.status != Status.FALLBACK)
+        cache = " from a warm cache, which a first run lacks" * bool(row.compile_cached)
+        if steps := row.compile_payback_steps:
+            outcome = f"pays after {steps:,} steps"
+        elif (gain := row.eager_step_ms / _step_ms(row)) < 1 or is_close(gain):
+            outcome = "does not pay"
+        else:
+            outcome = "may pay, but the samples are too few or scattered to tell"
         yield (
-            f"{row.variant}{at_lengths([row])}: compiling ({number(row.first_call_s)} s{cache}"
-            f"{breaks}) {outcome}: {number(row.step_ms)} ms against {number(row.eager_step_ms)}."
+            f"{row.variant}{at_lengths([row])}{ran} (graph breaks: {row.graph_breaks or 'none'}). "
+            f"Compiling took {number(row.first_call_s)} s{cache}, and {outcome}: "
+            f"{number(row.step_ms)} ms against {number(row.eager_step_ms)} uncompiled."
         )
 
 
@@ -175,6 +203,7 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
     return [
         *_different_functions(rows),
         *(sentence for length in lengths for sentence in _fastest(length)),
+        *_baselines(rows),
         *_kernels_ran(rows),
         *_values_right(rows),
         *explain_speedups(rows),

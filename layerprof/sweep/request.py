@@ -226,6 +226,11 @@ class Sweep:
     def _check(self) -> None:
         if "cpu" in self.devices and len(self.devices) > 1:
             raise UsageError("--device takes several GPUs, or the CPU alone")
+        if self.out and self.out.suffix.lower() in (".html", ".png", ".svg", ".md", ".csv"):
+            raise UsageError(
+                f"--out saves results, as in run.jsonl; `layerprof report` makes a "
+                f"{self.out.suffix} file from those"
+            )
         count = 0
         for name in self.layers:
             layer = find_layer(name)

@@ -1,7 +1,9 @@
 """The sentences that say what ran, whether it was right, and why a speed-up is what it is."""
 
 import pytest
+from matplotlib.text import Text
 
+from layerprof import Results
 from layerprof.report.verdict import verdicts
 from layerprof.results.row import OUTSIDE, Part, Status
 from tests.report import made_up
@@ -23,18 +25,33 @@ def test_kernels_are_said_to_have_run_only_if_they_did_at_every_length():
 
 
 def test_values_are_vouched_for_by_right_rows_other_than_the_yardstick():
-    plain = made_up.row(error=8e-3, plain_error=8e-3, error_ratio=1.0)
-    right = made_up.row(variant="cueq", error=9e-3, plain_error=8e-3, error_ratio=1.25)
-    wrong = made_up.row(variant="mine", error=0.1, error_ratio=9.0, status=Status.INACCURATE)
-    assert not said([plain, wrong], "match fp32")
-    assert "gradients match fp32 in every ok row, with at most 1.25x" in " ".join(
-        verdicts([plain, right, wrong])
-    )
+    plain = made_up.row(error=8e-3, plain_error=8e-3)
+    right = made_up.row(variant="cueq", error=9e-3, plain_error=8e-3)
+    wrong = made_up.row(variant="mine", error=0.1, plain_error=8e-3, status=Status.INACCURATE)
+    assert not said([plain, wrong], "are right")
+    assert said([plain, right], "gradients are right: the largest error against fp32 is 9.0e-3")
+    assert said([plain, right, wrong], "in the rows marked ok: the largest error against fp32 is 9")
 
 
-def test_running_out_of_memory_points_to_fit():
-    assert said([made_up.row(), made_up.failed(768)], "layerprof fit pairformer")
+def test_running_out_of_memory_points_to_fit_for_the_same_case():
+    rows = [made_up.failed(768, "cueq", mode="infer", options={"blocks": 48})]
+    command = "layerprof fit pairformer --variant cueq --source boltz --mode infer --set blocks=48"
+    assert said(rows, command)
     assert not said([made_up.row()], "layerprof fit")
+
+
+@pytest.mark.parametrize(("eager_ms", "words"), [(24, "does not pay"), (45, "may pay")])
+def test_scattered_samples_do_not_show_that_compiling_does_not_pay(eager_ms, words):
+    row = made_up.row(variant="torch+compile", first_call_s=9.0, eager_step_ms=eager_ms)
+    assert said([row], words)
+
+
+def test_speed_ups_over_different_baselines_are_named_and_not_charted_together():
+    rows = made_up.run() + made_up.run(("fused", "mine"))
+    assert said(rows, "torch and cueq over torch; fused and mine over fused")
+    texts = [text.get_text() for text in Results(rows).plot().findobj(Text)]
+    assert "Speed-up over torch" in texts
+    assert "other baselines are not drawn" in " ".join(texts)
 
 
 def broken_down(seq, ours):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerprof.report.compare import Trend, differences, passes
+from layerprof.report.differences import Trend, differences, passes
 from layerprof.results.row import Status
 from tests.report.made_up import GPU_BOUND, HOST_BOUND, failed, row, run
 

@@ -50,7 +50,23 @@ def test_only_what_differs_in_the_environments_is_listed(compare):
 def test_a_much_slower_host_is_mentioned_without_an_alarm(compare):
     code, out, _ = compare([row(HOST_BOUND)], [row(HOST_BOUND, step=3)])
     assert code == 0
-    assert "changed by more than 40%" in out
+    assert "which its GPU work does not explain" in " ".join(out.split())
+
+
+def test_less_gpu_time_is_not_faster_when_the_clock_triples(compare):
+    code, out, _ = compare([row(HOST_BOUND)], [row(HOST_BOUND, step=3, gpu=0.9)])
+    assert code == 0
+    assert "1 cannot tell" in out and "does not explain" in " ".join(out.split())
+
+
+def test_more_launches_are_no_regression_when_the_clock_and_gpu_time_fall(compare):
+    code, out, _ = compare([row(HOST_BOUND)], [row(HOST_BOUND, step=0.5, gpu=0.6, launches=460)])
+    assert code == 0 and "1 faster" in out
+
+
+def test_a_run_that_measured_nothing_does_not_pass(compare):
+    code, out, _ = compare([failed()], [failed()])
+    assert code == 1 and "measured none" in out
 
 
 def test_a_shared_card_is_offered_as_the_cause(compare):

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+import layerprof
 from tests.sweep.processes import EVERY_ROW, Folder, finish, has_ended, wait_until
 
 
@@ -38,6 +39,26 @@ def test_ctrl_c_shows_and_keeps_the_finished_rows(folder):
     assert has_ended(worker)
     assert folder.saved() == EVERY_ROW[:4]
     assert resume(folder) == {24}
+
+
+def test_ctrl_c_before_a_row_is_overwritten_says_that_the_old_run_remains(folder):
+    folder.run("--label", "old")
+    before = folder.out.read_bytes()
+    run, _ = folder.start_held(8, "--overwrite")
+    run.send_signal(signal.SIGINT)
+    assert "holds the earlier run" in finish(run).stderr
+    assert folder.out.read_bytes() == before
+
+
+def test_resumed_rows_take_the_files_label(folder):
+    folder.run("--label", "mine", "--seq", "16")
+    folder.run("--resume")
+    assert [row.label for row in layerprof.load(folder.out)] == ["mine"] * len(EVERY_ROW)
+
+
+def test_a_report_is_not_a_results_file():
+    with pytest.raises(layerprof.UsageError, match="layerprof report"):
+        layerprof.run("pairformer", out="run.HTML")
 
 
 def test_a_second_run_is_refused_until_the_first_is_killed(folder):

@@ -1,7 +1,7 @@
 """What changed between two runs, case by case, and whether it is a regression."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -116,9 +116,12 @@ def _time(old: Row, new: Row, least_effect: float) -> Change | None:
     order = [Trend.UP, Trend.UNCLEAR, Trend.DOWN, Trend.SAME]
     both = filter(None, (gpu, _single("launches", old, new, least_effect)))
     work = min(both, key=lambda change: order.index(change.trend))
-    if old.host_bound:
-        return work
     median, partly_waiting = step.ratio.value, gpu.old < FIRMLY_GPU_BOUND * step.old
+    if old.host_bound:
+        # A clock that moves further than hosts differ has a say too.
+        if median >= HOST_NOISE and work.trend is Trend.DOWN:
+            return work._replace(trend=Trend.UNCLEAR)
+        return gpu if median <= 1 / HOST_NOISE and gpu.trend is Trend.DOWN else work
     if step.trend is Trend.UNCLEAR:
         # One hiccup among five samples hides any change, and so does a wait for the host.
         medians_agree = gpu.trend is trend(Interval(median, median, median), least_effect)
@@ -152,6 +155,10 @@ def differences(
     return known + [Difference(row, None, row) for row in after.values()]
 
 
-def passes(found: list[Difference]) -> bool:
-    """Whether the runs have a case in common, and none of them is a regression."""
-    return any(d.old and d.new for d in found) and not any(d.is_regression for d in found)
+def measured_in_common(found: Sequence[Difference]) -> bool:
+    """Whether the new run has timed any case that the old one has."""
+    return any(d.old and d.new and d.new.step_ms for d in found)
+
+
+def passes(found: Sequence[Difference]) -> bool:
+    return measured_in_common(found) and not any(d.is_regression for d in found)
