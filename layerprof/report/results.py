@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, overload
 import msgspec
 
 from layerprof.report.formats import FORMATS, as_html
-from layerprof.report.runs import latest
 from layerprof.report.tables import tables
 from layerprof.results.files import ResultsFile, read_rows
 from layerprof.results.row import Row
@@ -37,10 +36,10 @@ class Results(Sequence[Row]):
         return isinstance(other, Results) and self.rows == other.rows
 
     def __repr__(self) -> str:
-        return FORMATS["table"](latest(self.rows)) or "No results."
+        return FORMATS["table"](self.rows) or "No results."
 
     def _repr_html_(self) -> str:
-        return as_html(tables(latest(self.rows)))
+        return as_html(tables(self.rows))
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """One line for each row. Samples, breakdown and environment are nested dicts and lists."""
