@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import layerprof
+import layerprof.kernels.weights
 from layerprof.backends import fused_modules
 from layerprof.backends.swapping import find_backend, twin
 from layerprof.kernels.core import attention_core
@@ -44,6 +45,10 @@ def poisoned_buffers(monkeypatch):
         return buffer.fill_(torch.nan) if is_real else buffer
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+if not ON_GPU:  # the interpreter's time goes by programs, whatever their size
+    layerprof.kernels.weights._FOLDED_AT_ONCE = 128
 
 
 def make_mask(kind, batch, n):
