@@ -398,6 +398,8 @@ def test_watching_never_waits_for_the_gpu_and_keeps_its_peak(reentrant):
     model = Stack(reentrant).cuda()
     x = sample(4096, device="cuda")
 
+    gc.collect()  # or an earlier test's model may be freed between the two peaks
+
     def peak_of(profile):
         torch.cuda.reset_peak_memory_stats()
         train(model, profile, 3, lambda: x)
