@@ -130,13 +130,13 @@ def _graphed(row: Row) -> bool:
 
 def _compile_payback(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
-        if row.eager_step_ms is None or row.status == Status.INACCURATE:
+        if row.eager_step_ms is None or row.step_ms is None or row.status == Status.INACCURATE:
             continue
         ran = " ran compiled" * (row.status != Status.FALLBACK)
         cache = " from a warm cache, which a first run lacks" * bool(row.compile_cached)
         if steps := row.compile_payback_steps:
             outcome = f"pays after {steps:,} steps"
-        elif (gain := row.eager_step_ms / _step_ms(row)) < 1 or is_close(gain):
+        elif (gain := row.eager_step_ms / row.step_ms) < 1 or is_close(gain):
             outcome = "does not pay"
         else:
             outcome = "may pay, but the samples are too few or scattered to tell"

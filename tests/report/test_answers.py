@@ -46,6 +46,10 @@ def test_scattered_samples_do_not_show_that_compiling_does_not_pay(eager_ms, wor
     assert said([row], words)
 
 
+def test_a_row_without_a_time_says_nothing_of_compiling():
+    assert not said([made_up.failed(eager_step_ms=3.0)], "Compiling")
+
+
 def test_speed_ups_over_different_baselines_are_named_and_not_charted_together():
     rows = made_up.run() + made_up.run(("fused", "mine"))
     assert said(rows, "torch and cueq over torch; fused and mine over fused")
