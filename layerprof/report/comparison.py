@@ -154,6 +154,10 @@ def _environment_changes(found: Sequence[Difference]) -> list[Table]:
     return [table] if cells and old and new else []
 
 
+def _share_a_case(found: Sequence[Difference]) -> bool:
+    return any(d.old and d.new for d in found)
+
+
 def _why_disjoint(found: Sequence[Difference]) -> str:
     old, new = _runs(found)
     if not old or not new:
@@ -172,7 +176,7 @@ def _count(count: int, noun: str) -> str:
 
 def _summary(found: Sequence[Difference], least_effect: float) -> str:
     """The answer. It holds no text of the user's, so it reads the same in every format."""
-    if not any(d.old and d.new for d in found):
+    if not _share_a_case(found):
         return f"The runs have no case in common{_why_disjoint(found)}."
     if not measured_in_common(found):
         return "The new run measured none of the cases that the runs have in common."
@@ -220,7 +224,7 @@ def printed(found: Sequence[Difference], least_effect: float, format: str) -> tu
     draw = as_markdown if format == "markdown" else as_text
     ending = [draw(_environment_changes(found)), _summary(found, least_effect)]
     if format in ("table", "markdown"):
-        cases = draw(_case_tables(found)) if any(d.old and d.new for d in found) else ""
+        cases = draw(_case_tables(found)) if _share_a_case(found) else ""
         return "\n\n".join(filter(None, [cases, *ending])), ""
     records = [_record(difference) for difference in found]
     if format == "json":

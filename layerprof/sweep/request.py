@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from layerprof.report.export import RENDERERS
 from layerprof.report.formats import FORMATS
 from layerprof.spec.case import MASKS, MODES, PRECISIONS, SOURCES, Settings
 from layerprof.spec.catalogue import LAYERS, check_together, find_layer
@@ -226,7 +227,7 @@ class Sweep:
     def _check(self) -> None:
         if "cpu" in self.devices and len(self.devices) > 1:
             raise UsageError("--device takes several GPUs, or the CPU alone")
-        if self.out and self.out.suffix.lower() in (".html", ".png", ".svg", ".md", ".csv"):
+        if self.out and self.out.suffix.lower() in RENDERERS:
             raise UsageError(
                 f"--out saves results, as in run.jsonl; `layerprof report` makes a "
                 f"{self.out.suffix} file from those"
