@@ -23,6 +23,14 @@ class Interval(NamedTuple):
         """Whether, as a ratio, this could be within 1% of 1."""
         return self.low <= 1 + TIE_BAND and self.high >= 1 / (1 + TIE_BAND)
 
+    @property
+    def is_close_call(self) -> bool:
+        """Whether, as a ratio, it is a tie at twice this width and none at half of it."""
+        return self._widened(2).is_tie and not self._widened(0.5).is_tie
+
+    def _widened(self, times: float) -> "Interval":
+        return Interval(*(self.value * (bound / self.value) ** times for bound in self))
+
 
 def percentile(samples: Sequence[float], percent: float) -> float:
     ordered = sorted(samples)

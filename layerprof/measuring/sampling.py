@@ -6,19 +6,30 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from layerprof.spec.case import Effort
-from layerprof.stats import median_interval
+from layerprof.stats import median_interval, paired_ratio
 
 Key = TypeVar("Key", bound=Hashable)
 Spans = Sequence[float]  # the phases of one step, in ms
+_CAPS_FOR_CLOSE_CALL = 4
+
+
+def _is_worth_settling(series: Sequence[Sequence[float]], seconds: float, effort: Effort) -> bool:
+    """A few rounds call equals different, and real gaps ties, mostly by a narrow margin."""
+    baseline, *others = series
+    has_time = seconds < effort.seconds * (len(series) + _CAPS_FOR_CLOSE_CALL)
+    return has_time and any(paired_ratio(baseline, other).is_close_call for other in others)
 
 
 def reason_to_stop(series: Iterable[Sequence[float]], seconds: float, effort: Effort) -> str | None:
-    """`series` holds each variant's step times so far, which took `seconds` to sample."""
+    """`series` holds each variant's step times so far, which took `seconds` to sample.
+
+    The first variant is the baseline.
+    """
     series = list(series)
     if not series:
         return "nothing left"
     rounds = len(series[0])
-    if rounds >= effort.floor:
+    if rounds >= effort.floor and not _is_worth_settling(series, seconds, effort):
         intervals = map(median_interval, series)
         if all(high - low <= 2 * effort.precision * middle for middle, low, high in intervals):
             return "precision"

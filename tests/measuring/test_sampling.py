@@ -1,7 +1,9 @@
 import itertools
+import random
 
 from layerprof.measuring.sampling import sample_rounds
-from layerprof.spec.case import Effort
+from layerprof.spec.case import EFFORTS, Effort
+from layerprof.stats import paired_ratio
 
 EFFORT = Effort(floor=5, precision=0.02, seconds=1.0, cpu_seconds=0, most_rounds=50)
 
@@ -23,8 +25,8 @@ class Bench:
 
         return timer
 
-    def sample(self, **keywords):
-        return sample_rounds(self.timers, EFFORT, 0, clock=lambda: self.now, **keywords)
+    def sample(self, effort=EFFORT, **keywords):
+        return sample_rounds(self.timers, effort, 0, clock=lambda: self.now, **keywords)
 
 
 def test_steady_steps_stop_at_the_floor():
@@ -40,6 +42,33 @@ def test_a_slow_noisy_step_still_gets_the_floor():
 def test_one_noisy_variant_keeps_all_sampling_until_the_cap():
     samples, reason = Bench(a=itertools.repeat(1), b=itertools.cycle([1, 2])).sample()
     assert (reason, len(samples["a"])) == ("rounds", 50)
+
+
+def test_a_close_call_is_sampled_until_it_is_settled():
+    drifting = itertools.chain([10.12, 10.15, 10.2, 10.25, 10.3], itertools.repeat(10))
+    samples, reason = Bench(a=itertools.repeat(10), b=drifting).sample()
+    assert reason == "precision"
+    assert len(samples["a"]) > 5
+
+
+def test_a_close_call_that_never_settles_ends_after_four_more_caps():
+    bench = Bench(a=itertools.repeat(100), b=itertools.cycle([101, 103, 103, 105]))
+    samples, _ = bench.sample(Effort(floor=5, precision=0.02, seconds=0.25, cpu_seconds=0))
+    assert len(samples["a"]) == 8  # 1.5 s
+
+
+def share_of_ties(gap, runs=500):
+    noise, ties = random.Random(0), 0
+    for _ in range(runs):
+        a, b = (iter(lambda ms=ms: ms * noise.lognormvariate(0, 0.08), 0) for ms in (45, 45 * gap))
+        samples, _ = Bench(a=a, b=b).sample(EFFORTS["normal"])
+        ties += paired_ratio(*([sum(spans) for spans in samples[n]] for n in "ab")).is_tie
+    return ties / runs
+
+
+def test_noisy_equals_nearly_always_tie_and_a_real_gap_seldom_does():
+    assert share_of_ties(1) >= 0.985
+    assert share_of_ties(1.2) <= 0.25
 
 
 def test_every_round_runs_each_variant_once_in_changing_order():
