@@ -20,7 +20,6 @@ from layerprof.measuring.workload import Function, Workload
 from layerprof.results.row import Row
 
 _SUB_LAYER_SAMPLE = 2**18  # values kept of each, so that a deep stack's fit in memory
-_NOTABLE_ERROR = 0.05
 _FURTHEST_BY_CHANCE = 1.5  # two independent draws are at most √2 of their size apart
 
 
@@ -170,7 +169,7 @@ class Checker:
         row.output_error, row.gradient_error = errors.largest(OUTPUT), errors.largest(GRADIENT)
         row.error_ratio = verdict.ratio if math.isfinite(verdict.ratio) else None
         row.worst_tensor = " ".join(verdict.worst) if verdict.worst else None
-        if (row.plain_error or 0) > _NOTABLE_ERROR:
+        if row.check_is_lenient:
             plain = self._judge.plain.relative
             where = max((name for name in plain if name[0] != SUB_LAYER), key=plain.__getitem__)
             row.notes.append(

@@ -9,6 +9,7 @@ from layerprof.results.row import Row, Status
 from layerprof.results.speedup import speedup
 from layerprof.spec.case import Case
 from layerprof.spec.catalogue import find_layer
+from layerprof.spec.variants import PLAIN
 
 
 def _step_ms(row: Row) -> float:
@@ -65,9 +66,11 @@ def _kernels_ran(rows: Sequence[Row]) -> Iterator[str]:
 
 def _values_right(rows: Sequence[Row]) -> Iterator[str]:
     # Plain PyTorch's error is the yardstick, so its own rows show nothing.
-    right = [row for row in rows if row.status == Status.OK and row.error != row.plain_error]
+    tested = (row for row in rows if row.variant != PLAIN and row.error != row.plain_error)
+    right = [row for row in tested if row.status == Status.OK]
     judged = [row for row in right if row.error is not None and row.plain_error is not None]
-    if worst := max(judged, key=lambda row: row.error or 0.0, default=None):
+    worst = max(judged, key=lambda row: row.error or 0.0, default=None)
+    if worst and not any(row.check_is_lenient for row in judged):
         checked = "Outputs and gradients" if worst.mode == "train" else "Outputs"
         others = any(row.step_ms and row.status != Status.OK for row in rows)
         yield (

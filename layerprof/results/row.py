@@ -13,6 +13,7 @@ from layerprof.spec.messages import Job
 FORMAT = 1
 # A step that keeps the GPU busy for less than this share of its time is waiting for the host.
 HOST_BOUND_BELOW = 0.8
+LENIENT_ABOVE = 0.05  # plain PyTorch's own error
 OUTSIDE = "(outside)"  # the part of a breakdown for residuals, dropout and other glue
 REFERENCE_FAILED = "the fp32 reference failed"  # how such a row's detail begins
 # Statistics and charts take the logarithm of these.
@@ -173,6 +174,10 @@ class Row(Case, kw_only=True):
     def key(self) -> tuple[Hashable, ...]:
         """Equal for the same measurement in two runs."""
         return *self.case_key, self.variant
+
+    @property
+    def check_is_lenient(self) -> bool:
+        return (self.plain_error or 0) > LENIENT_ABOVE
 
     @property
     def host_bound(self) -> bool:

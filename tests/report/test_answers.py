@@ -33,6 +33,11 @@ def test_values_are_vouched_for_by_right_rows_other_than_the_yardstick():
     assert said([plain, right, wrong], "in the rows marked ok: the largest error against fp32 is 9")
 
 
+def test_nothing_is_vouched_for_by_plain_pytorch_or_by_a_lenient_check():
+    assert not said([made_up.row(variant="torch", error=9e-3, plain_error=8e-3)], "are right")
+    assert not said([made_up.row(variant="cueq", error=0.19, plain_error=0.2)], "are right")
+
+
 def test_running_out_of_memory_points_to_fit_for_the_same_case():
     rows = [made_up.failed(768, "cueq", mode="infer", options={"blocks": 48})]
     command = "layerprof fit pairformer --variant cueq --source boltz --mode infer --set blocks=48"
