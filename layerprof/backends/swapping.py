@@ -21,6 +21,8 @@ from layerprof.measuring.workload import Workload
 from layerprof.spec.errors import Unavailable
 from layerprof.spec.variants import BACKENDS, OPERATIONS, UserBackend, Variant
 
+PROOFS = "_layerprof_proofs"  # by operation; kept on a switched module, so that its copies owe them
+
 
 def _multiply_with(
     module: Any,
@@ -79,6 +81,17 @@ def install(module: nn.Module, backends: Mapping[str, Backend]) -> None:
             backend.prepare_block(part)
             if PERFORMS[operation](part):
                 backend.install(part)
+                vars(part)[PROOFS] = {**vars(part).get(PROOFS, {}), operation: backend.proofs}
+
+
+def proofs_in(model: nn.Module) -> tuple[Proof, ...]:
+    """What shows that each module that was switched runs its kernels."""
+    owed: dict[str, Proof] = {}
+    for path, module in model.named_modules():
+        for proof in chain.from_iterable(vars(module).get(PROOFS, {}).values()):
+            layers = *owed.get(proof.subject, proof).layers, SubLayer(path, path, module)
+            owed[proof.subject] = replace(proof, layers=layers)
+    return tuple(owed.values())
 
 
 def load_backends(variant: Variant, module: object, no_gpu: str | None) -> dict[str, Backend]:
@@ -109,11 +122,6 @@ def operations_in(function: object) -> list[str]:
     return [operation for operation, performs in PERFORMS.items() if any(map(performs, modules))]
 
 
-def _performers(module: nn.Module, operation: str) -> tuple[SubLayer, ...]:
-    parts = ((path, part) for path, part in module.named_modules() if PERFORMS[operation](part))
-    return tuple(SubLayer(path, path, part) for path, part in parts)
-
-
 def _own_contender(workload: Workload, variant: Variant, no_gpu: str | None) -> Contender:
     function, traits = workload.variants[variant.base], workload.traits_of(variant.base)
     if no_gpu and traits.needs_gpu:
@@ -137,12 +145,7 @@ def _contender(workload: Workload, variant: Variant, no_gpu: str | None) -> Cont
     backends = load_backends(variant, baseline, no_gpu)
     assert isinstance(baseline, nn.Module)
     switched = twin(baseline, backends)
-    proofs = tuple(
-        replace(proof, layers=_performers(switched, operation))
-        for operation, backend in backends.items()
-        for proof in backend.proofs
-    )
-    return Contender(variant, switched, proofs=() if no_gpu else proofs)
+    return Contender(variant, switched, proofs=() if no_gpu else proofs_in(switched))
 
 
 def line_up(

@@ -1,23 +1,19 @@
 """`layerprof.accelerate`: switches a live model's operations to a variant's backends, in place."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from layerprof.backends.backend import PERFORMS
-from layerprof.backends.swapping import install, load_backends, operations_in, twin
-from layerprof.measuring.contender import Proof
-from layerprof.measuring.sublayers import SubLayer
-from layerprof.report.cells import grouped, listing
+from layerprof.backends.swapping import PROOFS, install, load_backends, operations_in, twin
+from layerprof.report.cells import listing
 from layerprof.spec.errors import Unavailable, UsageError
 from layerprof.spec.variants import OPERATIONS, PLAIN, parse_variant
 
-_SWITCHED = ("forward", "adds_residual", "attention_core")
-# Kept on a switched module, so that its copies have them: what those attributes held, and the
-# proofs of its backends.
-_FOUND, _PROOFS = "_before_layerprof", "_layerprof_proofs"
+_SWITCHED = ("forward", "adds_residual", "attention_core", PROOFS)
+_FOUND = "_before_layerprof"  # what those held; kept on the module, so that its copies have it
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ def _restore(model: nn.Module) -> list[nn.Module]:
     restored = [module for module in model.modules() if _FOUND in vars(module)]
     for module in restored:
         attributes = vars(module)
-        for name in (*_SWITCHED, _PROOFS):
+        for name in _SWITCHED:
             attributes.pop(name, None)
         attributes.update(attributes.pop(_FOUND))
     return restored
@@ -54,19 +50,6 @@ def unswitched(model: nn.Module) -> nn.Module:
     """A plain copy that shares the model's weights."""
     _restore(plain := twin(model, {}))
     return plain
-
-
-def proofs_in(model: nn.Module) -> tuple[Proof, ...]:
-    """What shows that the modules which `accelerate` switched run their kernels."""
-    owed = [
-        (proof, SubLayer(path, path, module))
-        for path, module in model.named_modules()
-        for proof in vars(module).get(_PROOFS, ())
-    ]
-    return tuple(
-        replace(pairs[0][0], layers=tuple(layer for _, layer in pairs))
-        for pairs in grouped(owed, lambda pair: pair[0].subject).values()
-    )
 
 
 def accelerate(model: nn.Module, variant: str = "fused") -> Changes:
@@ -93,8 +76,6 @@ def accelerate(model: nn.Module, variant: str = "fused") -> Changes:
     for module, found in before.items():
         if _switchable(module) != found:
             vars(module)[_FOUND] = found
-            own = (backend for op, backend in backends.items() if PERFORMS[op](module))
-            vars(module)[_PROOFS] = [proof for backend in own for proof in backend.proofs]
     names = dict(chosen.backends)
     return Changes(
         {

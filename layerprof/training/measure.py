@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from layerprof.backends.swapping import line_up, operations_in
+from layerprof.backends.swapping import line_up, operations_in, proofs_in
 from layerprof.measuring.device import Device, device_for
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.nested import tensors_in
@@ -23,7 +23,7 @@ from layerprof.spec.case import MODES, PRECISIONS, Case
 from layerprof.spec.errors import Unavailable, UsageError, choose
 from layerprof.spec.settings import read_settings
 from layerprof.spec.variants import PLAIN, parse_variants
-from layerprof.training.accelerate import is_switched, proofs_in, unswitched
+from layerprof.training.accelerate import is_switched, unswitched
 from layerprof.training.padding import real_tokens
 
 _ACCELERATED = "accelerated"

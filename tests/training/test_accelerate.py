@@ -8,10 +8,10 @@ import torch
 
 import layerprof
 from layerprof.backends.plain import attention_core, is_outgoing
+from layerprof.backends.swapping import proofs_in
 from layerprof.layers.building import build_workload
 from layerprof.spec.case import Case
 from layerprof.spec.variants import set_backend
-from layerprof.training.accelerate import proofs_in
 
 pairformer = pytest.importorskip("boltz.model.layers.pairformer")
 
