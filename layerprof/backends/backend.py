@@ -1,7 +1,6 @@
 """What a backend is, and which modules it applies to."""
 
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +17,13 @@ def _has(module: nn.Module, *names: str) -> bool:
     return all(hasattr(module, name) for name in names)
 
 
-def _is_named(module: nn.Module, pattern: str) -> bool:
-    return any(re.search(pattern, kind.__name__) for kind in type(module).__mro__)
+def _is_named(module: nn.Module, word: str) -> bool:
+    return any(word in kind.__name__ for kind in type(module).__mro__)
+
+
+def is_outgoing(module: nn.Module) -> bool:
+    """Boltz records a multiplication's direction only in the name of its class."""
+    return _is_named(module, "Outgoing")
 
 
 def _is_called_as_in_boltz(module: nn.Module) -> bool:
@@ -37,7 +41,7 @@ PERFORMS: dict[str, Callable[[nn.Module], bool]] = {
     ),
     "mul": lambda m: (
         _has(m, "norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
-        and _is_named(m, "Outgoing|Incoming")
+        and (is_outgoing(m) or _is_named(m, "Incoming"))
     ),
     "bias": lambda m: _has(m, "pre_norm_s", "attention") and hasattr(m.attention, "proj_z"),
     # Any MLP may have these names, so its class must say what it is.

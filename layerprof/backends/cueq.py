@@ -15,11 +15,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from layerprof.backends.backend import Backend, require, set_forward
+from layerprof.backends.backend import Backend, is_outgoing, require, set_forward
 from layerprof.backends.plain import (
     biased_attention,
     compute_dtype,
-    is_outgoing,
     use_core,
     use_pair_bias_attention,
 )

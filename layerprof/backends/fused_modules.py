@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from layerprof.backends import plain
+from layerprof.backends.backend import is_outgoing
 from layerprof.backends.fused import INTERPRETED
 from layerprof.backends.plain import Dropout, compute_dtype
 from layerprof.kernels import core, pair_bias_attention, triangle_attention
@@ -112,7 +113,7 @@ def multiplication(
     dropout: Dropout | None = None,
 ) -> Tensor:
     first, last = module.norm_in, module.norm_out
-    call = _pair_call(x, mask, first.eps, dropout, not plain.is_outgoing(module))
+    call = _pair_call(x, mask, first.eps, dropout, not is_outgoing(module))
     layers = module.p_in, module.g_in, module.g_out, module.p_out
     if call and _are_plain(layers, [first, last]) and first.eps == last.eps:
         *front, out = [layer.weight for layer in layers]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from layerprof.backends.backend import set_forward
+from layerprof.backends.backend import is_outgoing, set_forward
 
 # q, k, v [B, N, H, N, D], bias [B, 1, H, N, N], mask [B, N, 1, 1, N] -> [B, N, H, N, D]
 Core = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -94,11 +94,6 @@ def use_core(core: Core, module: Any) -> None:
         module.attention_core = core
     else:
         set_forward(module, triangle_attention, core=core)
-
-
-def is_outgoing(module: Any) -> bool:
-    """Boltz records the direction only in the name of the class."""
-    return any("Outgoing" in kind.__name__ for kind in type(module).__mro__)
 
 
 def triangle_multiplication(

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from layerprof.backends.backend import PERFORMS, Backend, set_forward
-from layerprof.backends.plain import is_outgoing, use_core
+from layerprof.backends.backend import PERFORMS, Backend, is_outgoing, set_forward
+from layerprof.backends.plain import use_core
 from layerprof.measuring.contender import Contender, Proof
 from layerprof.measuring.step import Foreign
 from layerprof.measuring.sublayers import SubLayer

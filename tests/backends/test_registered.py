@@ -11,6 +11,7 @@ import torch
 
 import layerprof
 from layerprof.backends import plain
+from layerprof.backends.backend import is_outgoing
 from layerprof.cli import run_command
 from layerprof.layers.building import build_workload
 from layerprof.spec.case import Case
@@ -59,7 +60,7 @@ def names(layer="triangle-attention", **flags):
 
 def test_backends_are_checked_and_a_wrong_one_is_never_the_best():
     def multiply(module, z, mask, outgoing):
-        assert outgoing == plain.is_outgoing(module)
+        assert outgoing == is_outgoing(module)
         return plain.triangle_multiplication(module, z, mask)
 
     def ignores_the_mask(q, k, v, bias, mask):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import layerprof
-from layerprof.backends.plain import attention_core, is_outgoing
+from layerprof.backends.backend import is_outgoing
+from layerprof.backends.plain import attention_core
 from layerprof.backends.swapping import proofs_in
 from layerprof.layers.building import build_workload
 from layerprof.spec.case import Case
