@@ -4,7 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from layerprof.results.files import collection_paused, read_rows
+from layerprof.results.files import read_rows
+from layerprof.spec.collector import collection_paused
 from layerprof.spec.errors import UsageError, choose
 from layerprof.spec.values import positive_number
 

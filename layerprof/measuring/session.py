@@ -25,10 +25,10 @@ from layerprof.measuring.sampling import Spans, sample_rounds
 from layerprof.measuring.step import Bench, GraphedStep
 from layerprof.measuring.trace import detach_profiler
 from layerprof.measuring.workload import Function, Workload
-from layerprof.results.files import collection_paused
 from layerprof.results.row import Row, Status
 from layerprof.results.speedup import record_overhead, record_payback, record_speedup
 from layerprof.spec.case import EFFORTS, Case, Settings
+from layerprof.spec.collector import collection_paused
 from layerprof.spec.errors import Unavailable, describe
 
 _ROUNDS_TO_CHECK = 4  # the reference costs about two, plain PyTorch one, and the variants one

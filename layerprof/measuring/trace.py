@@ -17,7 +17,7 @@ from torch.autograd.profiler import profile, record_function
 from layerprof.measuring.device import Device
 from layerprof.measuring.step import GraphedStep, Step
 from layerprof.measuring.sublayers import SubLayer, hooked
-from layerprof.results.files import collection_paused
+from layerprof.spec.collector import collection_paused
 
 _MARK = "layerprof.mark"
 _LABEL = "layer:"

@@ -1,7 +1,6 @@
 """What `layerprof fit` found, as a table with its answer in words."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import asdict
@@ -9,44 +8,11 @@ from msgspec.structs import asdict
 from layerprof.report.cells import case_title, grouped, listing, number
 from layerprof.report.listings import Listing
 from layerprof.report.tables import Table
-from layerprof.results.row import FAILURES, Environment, Row, Status
-from layerprof.spec.case import Case, Settings
-from layerprof.spec.messages import Trial
+from layerprof.results.limit import STEP, Limit, bracket
+from layerprof.results.row import FAILURES, Row, Status
+from layerprof.spec.case import Settings
 
-STEP = 8  # tokens between the two lengths of an answer
 MIB, GIB = 2**20, 2**30
-_RAN = (Status.OK, Status.FALLBACK, Status.UNCHECKED)
-
-
-def bracket(trials: Sequence[Trial]) -> tuple[Trial | None, Trial | None]:
-    """The longest that ran, and the shortest that did not."""
-    ordered = sorted(trials, key=lambda trial: trial.seq)
-    return (
-        next((trial for trial in reversed(ordered) if trial.status in _RAN), None),
-        next((trial for trial in ordered if trial.status not in _RAN), None),
-    )
-
-
-@dataclass(frozen=True)
-class Limit:
-    case: Case  # of any length
-    variant: str
-    cap: int
-    environment: Environment
-    trials: list[Trial]
-
-    @property
-    def longest(self) -> int | None:
-        fits, _ = bracket(self.trials)
-        return fits.seq if fits else None
-
-    @property
-    def decisive(self) -> Trial:
-        """The run whose status is the answer's: running out of memory is what was looked for."""
-        fits, fails = bracket(self.trials)
-        return (
-            fails if fails and (not fits or fails.status != Status.OOM) else fits or self.trials[0]
-        )
 
 
 def _mib(count: int | None) -> float | None:

@@ -3,16 +3,16 @@
 import codecs
 import errno
 import fcntl
-import gc
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
 
 from layerprof.results.row import FORMAT, Row
+from layerprof.spec.collector import collection_paused
 from layerprof.spec.errors import UsageError
 
 _DECODER = msgspec.json.Decoder(Row)
@@ -42,18 +42,6 @@ def _decode(line: bytes, where: str) -> Row:
 def _parse(content: bytes, path: Path) -> list[Row]:
     lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
     return [_decode(line, f"{path}, line {n}") for n, line in enumerate(lines, 1) if line.strip()]
-
-
-@contextmanager
-def collection_paused() -> Iterator[None]:
-    """For work that makes no cycles, or must not be held up by a search for some."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @collection_paused()

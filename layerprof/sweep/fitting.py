@@ -7,7 +7,8 @@ from functools import partial
 import msgspec
 
 from layerprof.report.cells import grouped
-from layerprof.report.limits import GIB, Limit
+from layerprof.report.limits import GIB
+from layerprof.results.limit import Limit
 from layerprof.results.ready import Ready
 from layerprof.spec.case import Case
 from layerprof.spec.errors import UsageError

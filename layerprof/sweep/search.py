@@ -10,7 +10,7 @@ import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
 
-from layerprof.report.limits import STEP, bracket
+from layerprof.results.limit import STEP, bracket
 from layerprof.results.row import Status
 from layerprof.spec.messages import Trial
 from layerprof.stats import growth_exponent

@@ -23,10 +23,10 @@ from layerprof.measuring.entry import Entry
 from layerprof.measuring.environment import describe_environment
 from layerprof.measuring.session import Session, failure
 from layerprof.measuring.workload import Workload
-from layerprof.results.files import collection_paused
 from layerprof.results.ready import Ready
 from layerprof.results.row import Row, Status, unmeasured
 from layerprof.spec.case import Case, Settings
+from layerprof.spec.collector import collection_paused
 from layerprof.spec.errors import Unavailable, UsageError, describe
 from layerprof.spec.messages import (
     Activity,

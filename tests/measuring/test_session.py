@@ -21,8 +21,8 @@ from layerprof.measuring.device import device_for
 from layerprof.measuring.step import Step
 from layerprof.measuring.sublayers import SubLayer
 from layerprof.measuring.trace import Kernel, busy_ms, trace_step
-from layerprof.results.files import collection_paused
 from layerprof.spec.case import Case
+from layerprof.spec.collector import collection_paused
 from layerprof.spec.variants import Variant
 
 MIB_OF_FLOATS = 2**18

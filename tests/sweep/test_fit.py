@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from layerprof import UsageError
 from layerprof.cli import run_command
-from layerprof.report.limits import GIB, MIB, Limit, bracket, exit_code, limits_listing
+from layerprof.report.limits import GIB, MIB, exit_code, limits_listing
+from layerprof.results.limit import Limit, bracket
 from layerprof.results.ready import Ready
 from layerprof.results.row import Environment
 from layerprof.spec.case import Case
