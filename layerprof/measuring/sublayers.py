@@ -11,6 +11,8 @@ from torch import jit, nn
 from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.workload import Function
 
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
 
 class SubLayer(NamedTuple):
     path: str
@@ -18,9 +20,14 @@ class SubLayer(NamedTuple):
     module: nn.Module
 
 
+def is_never_called(module: nn.Module) -> bool:
+    """A list or a dict that only holds its items."""
+    return isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward
+
+
 def _children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+        if is_never_called(child):
             yield from _children(child, f"{prefix}{name}.")
         else:
             yield prefix + name, child

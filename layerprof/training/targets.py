@@ -8,11 +8,9 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from layerprof.measuring.sublayers import is_inner_block, is_made_of_sub_layers
+from layerprof.measuring.sublayers import is_inner_block, is_made_of_sub_layers, is_never_called
 from layerprof.spec.errors import unknown
 from layerprof.training.totals import MODEL
-
-_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 @dataclass(eq=False)
@@ -65,7 +63,7 @@ def _children(
     """The children that can be called, looking through lists and dicts of modules."""
     for child, label, folded_label in _labels(module):
         names = f"{name}.{label}".lstrip("."), f"{folded}.{folded_label}".lstrip(".")
-        if isinstance(child, _NEVER_CALLED) and type(child).forward is nn.Module.forward:
+        if is_never_called(child):
             yield from _children(child, *names)
         else:
             yield child, *names
