@@ -60,8 +60,10 @@ def run_command(arguments: list[str]) -> int:
         return _fail(describe(error), 2)
     except (WriteError, CannotStart, ClusterError) as error:
         return _fail(str(error), 1)
-    except KeyboardInterrupt:
-        return _fail("interrupted", 128 + signal.SIGINT)
+    except KeyboardInterrupt as interrupt:
+        return _fail(
+            ". ".join(["interrupted", *getattr(interrupt, "__notes__", [])]), 128 + signal.SIGINT
+        )
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """The commands that run many cases: a config file's, and the search for what fits."""
 
-import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,10 +10,6 @@ from cyclopts import Parameter
 from layerprof.cli.profile import GivenFlags, given, run_and_print
 from layerprof.cli.saved import show
 from layerprof.report.formats import printable
-
-
-def _written_at(path: Path | None) -> int | None:
-    return path.stat().st_mtime_ns if path and os.path.exists(path) else None  # noqa: PTH110
 
 
 def sweep(config: Path, /, *, dry_run: bool = False, flags: GivenFlags = None) -> int:
@@ -33,16 +28,8 @@ def sweep(config: Path, /, *, dry_run: bool = False, flags: GivenFlags = None) -
     if dry_run:
         show(*preview(request).listing().printed(request.format))
         return 0
-    where, earlier = printable(str(request.out)), _written_at(request.out)
-    try:
-        code = run_and_print(request)
-    except KeyboardInterrupt:
-        advice = f"Finished rows are in {where}; --resume measures the rest."
-        if request.existing == "overwrite" and earlier and earlier == _written_at(request.out):
-            advice = f"No row was finished. {where} holds the earlier run; use --overwrite again."
-        print(advice, file=sys.stderr)
-        raise
-    print(f"The rows are in {where}", file=sys.stderr)
+    code = run_and_print(request)
+    print(f"The rows are in {printable(str(request.out))}", file=sys.stderr)
     return code
 
 

@@ -115,6 +115,10 @@ class ResultsFile:
         self.rows = _parse(content, self.path)
         return len(content)
 
+    @property
+    def awaits_overwriting(self) -> bool:
+        return not self._keep and os.fstat(self._file.fileno()).st_size > 0
+
     def append(self, rows: Iterable[Row]) -> None:
         """Saves all of `rows` or none. What is to be overwritten stays until the first call."""
         lines = b"".join(msgspec.json.encode(row) + b"\n" for row in rows)

@@ -162,6 +162,13 @@ def open_ledger(sweep: Sweep) -> Iterator[Ledger]:
         ledger = Ledger(file, sweep.command)
         try:
             yield ledger
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(
+                f"No row was finished, so {sweep.out} holds the earlier run."
+                if file.awaits_overwriting
+                else f"Finished rows are in {sweep.out}; --resume measures the rest."
+            )
+            raise
         finally:
             with suppress(OSError):  # on a full disk both lines stay, and the later one counts
                 ledger.drop_replaced_lines()
