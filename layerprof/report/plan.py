@@ -18,6 +18,7 @@ class Plan:
     done: int
     idle_rules: list[str]  # where each was written
     out: str
+    out_is_taken: bool
 
     def _sentences(self) -> list[str]:
         count = len(self.cases)
@@ -25,6 +26,7 @@ class Plan:
         others += f", {self.done:,} done already" * bool(self.done)
         return [
             f"{count:,} case{'s' * (count != 1)} to measure{others}. The rows go to {self.out}.",
+            *["That file exists, so the run needs --resume or --overwrite."] * self.out_is_taken,
             *(f"{place}: this entry of exclude matches no case." for place in self.idle_rules),
         ]
 

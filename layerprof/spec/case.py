@@ -31,8 +31,8 @@ class Case(msgspec.Struct, kw_only=True):
     @property
     def series(self) -> tuple[Hashable, ...]:
         """Equal for cases that differ in length alone."""
-        options = tuple(sorted(self.options.items()))
-        return self.layer, self.source, self.mode, self.precision, self.batch, self.mask, options
+        layer, options = self.layer.removeprefix("./"), tuple(sorted(self.options.items()))
+        return layer, self.source, self.mode, self.precision, self.batch, self.mask, options
 
     @property
     def case_key(self) -> tuple[Hashable, ...]:

@@ -1,5 +1,6 @@
 """Plans a Sweep without measuring it, and without a worker unless only a worker can tell."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -65,7 +66,8 @@ def preview(sweep: Sweep) -> Plan:
         idle += [rule.place] * (not covered)
     wanted = [(job, v.name) for job, v in cases if (job.case.case_key, v.name) not in excluded]
     left = wanted
-    if sweep.existing == "resume" and sweep.out and sweep.out.exists():
+    exists = bool(sweep.out and os.path.isfile(sweep.out))  # noqa: PTH113  it never raises
+    if exists and sweep.existing == "resume":
         with open_ledger(sweep) as ledger:
             left = [(job, name) for job, name in wanted if name in ledger.lacking(job)]
     return Plan(
@@ -74,4 +76,5 @@ def preview(sweep: Sweep) -> Plan:
         done=len(wanted) - len(left),
         idle_rules=idle,
         out=str(sweep.out),
+        out_is_taken=exists and sweep.existing == "refuse",
     )

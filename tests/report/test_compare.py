@@ -19,6 +19,10 @@ def test_a_rerun_raises_no_alarm(first, second):
     assert passes(differences(run(seed=first), run(seed=second)))
 
 
+def test_a_file_is_the_same_layer_with_a_leading_dot():
+    assert passes(differences([row(layer="./w.py:f")], [row(layer="w.py:f")]))
+
+
 @given(seeds, seeds)
 def test_a_tenth_slower_is_found_in_every_case_and_is_faster_the_other_way(first, second):
     old, new = run(seed=first), run(seed=second, step=1.1, gpu=1.1)

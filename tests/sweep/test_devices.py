@@ -200,6 +200,8 @@ def test_a_sweep_saves_under_its_name_and_a_dry_run_counts_what_is_done(cards, t
     rows = [(row.seq, row.variant, row.baseline) for row in layerprof.load("look.jsonl")]
     assert rows == [(8, "torch", "torch"), (8, "cueq", "torch"), (16, "cueq", "torch")]
     assert run_command(["sweep", "look.yaml"]) == 2
+    assert run_command(["sweep", "look.yaml", "--dry-run"]) == 0
+    assert "That file exists" in capsys.readouterr().out
     assert run_command(["sweep", "look.yaml", "--resume", "--dry-run", "--seq", "8", "24"]) == 0
     assert "2 cases to measure, 2 done already" in capsys.readouterr().out
 
