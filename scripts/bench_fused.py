@@ -72,6 +72,13 @@ def module(options):
         hold("module", key, ratios, 2)
 
 
+def sharp(options):
+    """Errors with logits ten times larger."""
+    file = Path(__file__).with_name("sharpened.py")
+    run("sharp-core", f"{file}:core", options, mask=options.mask)
+    run("sharp-module", f"{file}:module", options, mask=options.mask, set="node=starting,ending")
+
+
 def block(options):
     """Values are checked by `memory`: here that would compile every peer a second time."""
     rows = run("block", "pairformer", options, [TUNED, "cueq"], no_check=True)
@@ -115,13 +122,13 @@ def first_call(_):
     targets.hold(seconds <= 20, f"a block's first training step, compiling: {seconds:.1f} s (20)")
 
 
-SECTIONS = {f.__name__: f for f in (core, module, block, memory, bf16, first_call, launches)}
+SECTIONS = {f.__name__: f for f in (core, module, sharp, block, memory, bf16, first_call, launches)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=" ".join(SECTIONS))
     parser.add_argument("--seq", type=int, nargs="+", default=LENGTHS)
-    parser.add_argument("--mask", nargs="+", default=["full", "padded"], help="core and module")
+    parser.add_argument("--mask", nargs="+", default=["full", "padded"], help="for attention")
     parser.add_argument("--save", type=Path, help="keep the results files in this folder")
     given = parser.parse_args()
     for section in given.sections or SECTIONS:
