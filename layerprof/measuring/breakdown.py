@@ -10,10 +10,10 @@ from torch._C._profiler import _EventType
 from torch.autograd import DeviceType
 
 from layerprof.measuring.ceilings import Ceilings
-from layerprof.measuring.device import MIB, Device
+from layerprof.measuring.device import Device
 from layerprof.measuring.trace import Kernel, Trace, busy_ms, span_of
 from layerprof.measuring.workload import Cost
-from layerprof.results.row import OUTSIDE, KernelTime, Part
+from layerprof.results.row import MIB, OUTSIDE, KernelTime, Part
 
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 _TOP_KERNELS = 3

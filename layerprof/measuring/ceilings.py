@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import torch
 
-from layerprof.measuring.device import MIB, Device
+from layerprof.measuring.device import Device
 from layerprof.measuring.precision import Precision
 from layerprof.measuring.workload import Cost
-from layerprof.results.row import Environment
+from layerprof.results.row import MIB, Environment
 
 
 class Ceilings(msgspec.Struct):

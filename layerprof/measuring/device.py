@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from layerprof.results.row import MIB
 from layerprof.spec.errors import describe
 
-MIB = 2**20
 _OUT_OF_MEMORY = (
     "out of memory",
     "Out of memory",

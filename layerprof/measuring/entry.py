@@ -6,12 +6,12 @@ from statistics import median
 
 from layerprof.measuring.compiling import Compiled
 from layerprof.measuring.contender import Contender
-from layerprof.measuring.device import MIB, Device
+from layerprof.measuring.device import Device
 from layerprof.measuring.sampling import Spans
 from layerprof.measuring.step import Bench, Foreign, GraphedStep, Step
 from layerprof.measuring.trace import Trace, busy_ms, trace_step
 from layerprof.measuring.workload import Function
-from layerprof.results.row import Row, Samples, Status
+from layerprof.results.row import MIB, Row, Samples, Status
 from layerprof.spec.errors import Unavailable
 from layerprof.stats import percentile
 

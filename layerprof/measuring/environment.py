@@ -15,8 +15,8 @@ import pynvml
 import torch
 
 from layerprof import __version__
-from layerprof.measuring.device import MIB, Device
-from layerprof.results.row import Conditions, Environment
+from layerprof.measuring.device import Device
+from layerprof.results.row import MIB, Conditions, Environment
 
 _LIBRARIES = (
     "triton",

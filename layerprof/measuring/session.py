@@ -17,7 +17,7 @@ from layerprof.measuring.arguments import Arguments
 from layerprof.measuring.bench import holdings_of, set_up_bench
 from layerprof.measuring.checking import Checker, seed_device
 from layerprof.measuring.contender import Contender
-from layerprof.measuring.device import MIB, Device, DeviceFault, is_out_of_memory
+from layerprof.measuring.device import Device, DeviceFault, is_out_of_memory
 from layerprof.measuring.entry import Entry
 from layerprof.measuring.environment import describe_environment, read_conditions, worst_conditions
 from layerprof.measuring.inspection import inspect_parts
@@ -25,7 +25,7 @@ from layerprof.measuring.sampling import Spans, sample_rounds
 from layerprof.measuring.step import Bench, GraphedStep
 from layerprof.measuring.trace import detach_profiler
 from layerprof.measuring.workload import Function, Workload
-from layerprof.results.row import Row, Status
+from layerprof.results.row import MIB, Row, Status
 from layerprof.results.speedup import record_overhead, record_payback, record_speedup
 from layerprof.spec.case import EFFORTS, Case, Settings
 from layerprof.spec.collector import collection_paused

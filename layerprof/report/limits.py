@@ -9,10 +9,8 @@ from layerprof.report.cells import case_title, grouped, listing, number
 from layerprof.report.listings import Listing
 from layerprof.report.tables import Table
 from layerprof.results.limit import STEP, Limit, bracket
-from layerprof.results.row import FAILURES, Row, Status
+from layerprof.results.row import FAILURES, GIB, MIB, Row, Status
 from layerprof.spec.case import Settings
-
-MIB, GIB = 2**20, 2**30
 
 
 def _mib(count: int | None) -> float | None:

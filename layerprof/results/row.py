@@ -13,6 +13,7 @@ from layerprof.spec.messages import Job
 FORMAT = 1
 # A step that keeps the GPU busy for less than this share of its time is waiting for the host.
 HOST_BOUND_BELOW = 0.8
+MIB, GIB = 2**20, 2**30
 LENIENT_ABOVE = 0.05  # plain PyTorch's own error
 OUTSIDE = "(outside)"  # the part of a breakdown for residuals, dropout and other glue
 REFERENCE_FAILED = "the fp32 reference failed"  # how such a row's detail begins

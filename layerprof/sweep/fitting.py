@@ -7,9 +7,9 @@ from functools import partial
 import msgspec
 
 from layerprof.report.cells import grouped
-from layerprof.report.limits import GIB
 from layerprof.results.limit import Limit
 from layerprof.results.ready import Ready
+from layerprof.results.row import GIB, MIB
 from layerprof.spec.case import Case
 from layerprof.spec.errors import UsageError
 from layerprof.spec.messages import Attempt, Trial
@@ -38,7 +38,7 @@ def choose_cap(asked: int | None, ready: Ready, chose_cpu: bool) -> int:
             f"fit {ready.no_gpu}; to count tensors in the host's memory, which says little about "
             "a card, pass --device cpu and --memory"
         )
-    total = round((ready.environment.memory_mib or 0) * 2**20)
+    total = round((ready.environment.memory_mib or 0) * MIB)
     if asked and asked > _NOMINAL_EXCESS * total:
         raise UsageError(
             f"--memory is {asked / GIB:,.1f} GiB, and {ready.environment.device} has "

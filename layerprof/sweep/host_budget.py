@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from layerprof.results.row import Row, Status, unmeasured
+from layerprof.results.row import GIB, Row, Status, unmeasured
 from layerprof.spec.case import EFFORTS, Settings
 from layerprof.spec.catalogue import LAYERS
 from layerprof.spec.host import available_bytes
@@ -113,7 +113,7 @@ class HostBudget:
             return None
         needed, free = (
             extrapolate(lengths, mib, seq, 3, at_least) / 1024,
-            self._free_bytes() / 2**30,
+            self._free_bytes() / GIB,
         )
         if needed * _MEMORY_MARGIN > free:
             need = "far more" if is_far else f"about {needed:,.0f} GiB"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from layerprof.report.cells import grouped
-from layerprof.results.row import OUTSIDE
+from layerprof.results.row import MIB, OUTSIDE
 
 MODEL = "(model)"
 
@@ -122,7 +122,7 @@ class RankReport(msgspec.Struct):
             calls, forward, backward, recompute, own = (value / count for value in summed)
             total = forward + backward + recompute
             times = forward, backward, recompute, total, own, total / step_ms
-            mib = None if saved is None else sum(saved.get(it.name, 0) for it in twins) / 2**20
+            mib = None if saved is None else sum(saved.get(it.name, 0) for it in twins) / MIB
             kind = all(twin.is_leaf for twin in twins), any(twin.compiled for twin in twins)
             yield row(name, calls, *times, mib, *kind)
         if self.shows_outside:

@@ -17,13 +17,13 @@ from layerprof.measuring.holdings import Holdings
 from layerprof.measuring.session import failure
 from layerprof.measuring.trace import trace_step
 from layerprof.measuring.workload import Workload
-from layerprof.results.row import Row, Status
+from layerprof.results.row import GIB, MIB, Row, Status
 from layerprof.spec.case import Case, Settings
 from layerprof.spec.errors import Unavailable, UsageError
 from layerprof.spec.messages import Attempt, Trial
 
 # CUDA counts other processes' memory together with our context, which is 0.75 GiB on an H100.
-_MOST_CONTEXT = 2**30
+_MOST_CONTEXT = GIB
 
 
 class Host(Protocol):
@@ -61,7 +61,7 @@ def _reserved_unpressed(device: Device) -> int | None:
 def reserved_with_refused(error: Exception, device: Device) -> int | None:
     """The allocator has emptied its cache by now, and only its message has the request's size."""
     found = re.search(r"Tried to allocate ([\d.]+) ([MG])iB", str(error))
-    unit = 2**30 if found and found[2] == "G" else 2**20
+    unit = GIB if found and found[2] == "G" else MIB
     return device.reserved() + round(float(found[1]) * unit) if found else None
 
 

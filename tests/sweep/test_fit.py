@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from layerprof import UsageError
 from layerprof.cli import run_command
-from layerprof.report.limits import GIB, MIB, exit_code, limits_listing
+from layerprof.report.limits import exit_code, limits_listing
 from layerprof.results.limit import Limit, bracket
 from layerprof.results.ready import Ready
-from layerprof.results.row import Environment
+from layerprof.results.row import GIB, MIB, Environment
 from layerprof.spec.case import Case
 from layerprof.spec.messages import Trial
 from layerprof.sweep.fitting import choose_cap, parse_memory
