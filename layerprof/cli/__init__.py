@@ -22,6 +22,7 @@ app = App(
     default_parameter=Parameter(consume_multiple=True, negative=(), show_default=False),
     help_format="plaintext",
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 app.default(profile.profile)
 app.command(sweeps.sweep)
