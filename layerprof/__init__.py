@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.1"
+__version__ = "0.2.2"
 
 # Names load on first use, so that the command line and saved results never pay for torch.
 _HOMES = {

@@ -24,7 +24,7 @@ def inspect_parts(entry: Entry, workload: Workload, bench: Bench, settings: Sett
     # The compiler fuses across sub-layers, so its step is one unit.
     layers = [] if entry.variant.compile else sub_layers(entry.function, workload.parts)
     with memory_history(device) if settings.trace else nullcontext():
-        trace = trace_step(step, device, layers)
+        trace = trace_step(step, device, layers, operators=True)
         attribution = Attribution(trace, device)
         if settings.trace:
             write_trace_files(Path(settings.trace) / file_stem(row), trace, attribution, device)

@@ -6,11 +6,13 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from torch._C._profiler import RecordScope
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile, record_function
 
@@ -67,10 +69,14 @@ def _mark() -> None:
 
 
 @contextmanager
-def _session(device: Device) -> Iterator[Any]:
+def _session(device: Device, operators: bool = False) -> Iterator[Any]:
     use_device = "cuda" if device.type == "cuda" else None
+    # PyTorch's operators are most of a trace's cost, and `profile` has no switch for them.
+    scopes = set() if operators else {RecordScope.USER_SCOPE}
+    enable = partial(torch.autograd._enable_profiler, scopes=scopes)  # type: ignore[call-arg]
     with (
         patch.dict(os.environ, {"KINETO_LOG_LEVEL": "6", **os.environ}),  # or it logs each start
+        patch.object(torch.autograd.profiler, "_enable_profiler", enable),
         profile(use_device=use_device, use_kineto=True, profile_memory=True) as profiler,
     ):
         yield profiler
@@ -89,11 +95,14 @@ def _labelled(layers: Collection[SubLayer]) -> Iterator[None]:
 
 
 def trace_step(
-    step: Step | GraphedStep, device: Device, layers: Collection[SubLayer] = ()
+    step: Step | GraphedStep,
+    device: Device,
+    layers: Collection[SubLayer] = (),
+    operators: bool = False,
 ) -> Trace:
     device.synchronize()
     # A collection would free older tensors, and the peak would come out that much too low.
-    with collection_paused(), _session(device) as profiler, _labelled(layers):
+    with collection_paused(), _session(device, operators) as profiler, _labelled(layers):
         step.run(_mark)
     events = profiler.kineto_results.events()
     own_memory = DeviceType.CUDA if device.type == "cuda" else DeviceType.CPU

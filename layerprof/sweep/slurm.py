@@ -192,7 +192,7 @@ def run_on_slurm(sweep: Sweep, ledger: Ledger) -> None:
     except KeyboardInterrupt:
         with suppress(ClusterError):
             slurm_queue.cancel(array.name)
-            _say("Cancelled the tasks. --resume continues from the rows saved so far.")
+            _say("Cancelled the tasks.")
         array.merge()
         raise
     if problems := [*array.problems, *filter(None, map(_why_unfinished, jobs))]:

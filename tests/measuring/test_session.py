@@ -232,6 +232,16 @@ def test_a_garbage_collection_does_not_hide_part_of_the_peak():
     assert min(peaks) >= 4 * 2**20
 
 
+def test_operators_are_traced_only_on_request_and_do_not_change_the_peak():
+    device = device_for("cpu")
+    workload = layerprof.Workload({"a": torch.sin}, (torch.randn(MIB_OF_FLOATS),))
+    contenders = line_up(workload, [Variant("a")], "no GPU")
+    with set_up_bench(workload, contenders, Case(layer="a", mode="infer"), device, 0) as bench:
+        lean, full = (trace_step(Step(torch.sin, [], bench), device, (), o) for o in (False, True))
+    assert "aten::sin" in {e.name() for e in full.events} - {e.name() for e in lean.events}
+    assert lean.peak_bytes == full.peak_bytes >= 2**20
+
+
 def test_converted_inputs_are_freed_without_a_collection():
     with collection_paused():
         copies = [weakref.ref(t) for t in Arguments([torch.ones(2)], {}, torch.clone, True).tensors]
