@@ -21,7 +21,7 @@ from layerprof.measuring.workload import Workload
 from layerprof.spec.errors import Unavailable
 from layerprof.spec.variants import BACKENDS, OPERATIONS, UserBackend, Variant
 
-PROOFS = "_layerprof_proofs"  # by operation; kept on a switched module, so that its copies owe them
+PROOFS = "_layerprof_owes"  # by operation; kept on a switched module, so that its copies have them
 
 
 def _multiply_with(
