@@ -108,8 +108,9 @@ class _Strip:
 
     @property
     def baseline(self) -> str | None:
-        """Of the first speed-up. One axis cannot rank those over different baselines."""
-        compared = (row for row in self.rows if row.speedup and row.variant != row.baseline)
+        """Of the first run with a speed-up. One axis cannot rank those over different baselines."""
+        rows = (row for curve in sorted(self.curves, key=lambda c: c.run) for row in curve.rows)
+        compared = (row for row in rows if row.speedup and row.variant != row.baseline)
         return next((row.baseline for row in compared), None)
 
     def _compared(self) -> list[Curve]:

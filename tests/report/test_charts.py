@@ -30,6 +30,12 @@ def test_the_panels_hold_the_rows_figures():
     assert speedup.get_title("left") == "Speed-up over torch"
 
 
+def test_the_first_runs_baseline_is_the_charts():
+    first, second = run(label="a"), run(("cueq", "torch"), label="b")
+    assert "Speed-up over torch" in texts(first + second)
+    assert "Speed-up over cueq" in texts(second + first)
+
+
 @given(st.floats(0.5, 4), st.floats(0.5, 4))
 def test_growth_recovers_the_exponents_through_a_wait_for_the_host(time, memory):
     rows = [
